@@ -1,0 +1,64 @@
+"""Scatter, gather and segment operations for JAX, with exact derivatives and fast CPU kernels.
+
+There are three ways to index: one index for each element (`scatter_elements`, `gather_elements`),
+one for each slice (`scatter_slices`, `gather_slices` and the `segment_*` functions), and index
+tuples (`scatter_nd`, `gather_nd`). They share these keywords:
+
+    mode: what an index out of range does.
+        "strict" (the default, but for segments) raises `IndexError` for concrete indices. For
+        traced ones a gather reads the fill value, and a scatter writes it to position 0.
+        "drop" or "fill" ignores it, "clip" moves it to the nearest position, and "wrap" takes it
+        modulo the axis. "checkify" is strict and also reports to `jax.experimental.checkify`.
+        "promise_in_bounds" leaves the result unspecified, but memory safe.
+    wrap_negative_indices: whether -1 is the last position. True, but never for segment ids.
+    indices_are_sorted, unique_indices: promises that may speed a call up. No derivative needs them.
+    deterministic: whether every run must give the same bits on a GPU, as it does on the CPU.
+    implementation: "xla" for plain StableHLO, "native" for the CPU kernel, or None for the faster.
+
+Examples:
+  >>> js.scatter_add(jnp.zeros(3), [0, 2, 7], 1.0, mode="drop")
+  Array([1., 0., 1.], dtype=float32)
+"""
+
+from jaxscatter import _lowering as _lowering
+from jaxscatter._ops.gathers import gather, gather_elements, gather_nd, gather_slices
+from jaxscatter._ops.scatters import scatter_add, scatter_elements, scatter_nd, scatter_slices
+from jaxscatter._ops.segments import (
+    segment_argmax,
+    segment_argmin,
+    segment_count,
+    segment_log_softmax,
+    segment_logsumexp,
+    segment_max,
+    segment_mean,
+    segment_min,
+    segment_prod,
+    segment_softmax,
+    segment_std,
+    segment_sum,
+    segment_var,
+)
+
+__all__ = [
+    "gather",
+    "gather_elements",
+    "gather_nd",
+    "gather_slices",
+    "scatter_add",
+    "scatter_elements",
+    "scatter_nd",
+    "scatter_slices",
+    "segment_argmax",
+    "segment_argmin",
+    "segment_count",
+    "segment_log_softmax",
+    "segment_logsumexp",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
+    "segment_prod",
+    "segment_softmax",
+    "segment_std",
+    "segment_sum",
+    "segment_var",
+]

@@ -1,0 +1,1 @@
+"""The CPU kernels. Nothing here imports Numba or LLVM until a kernel is needed."""

@@ -1,0 +1,175 @@
+"""Translates a jaxpr on scalars into LLVM instructions on vectors.
+
+Reductions and terms are thereby written once, in JAX. Floats narrower than 32 bits are held as
+their bits and can only be converted. A complex vector interleaves real and imaginary parts.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+from llvmlite import ir
+
+from jaxscatter._dtypes import is_narrow_float, kind
+
+_FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}
+_INT32 = ir.IntType(32)
+_FLOAT32 = np.dtype(np.float32)
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "gt": ">"}
+_ARITHMETIC = {"add": "add", "add_any": "add", "sub": "sub", "mul": "mul"}
+
+
+class Arithmetic:
+    """Emits operations on `lanes` elements at a time. A bool is a byte that holds 0 or 1."""
+
+    def __init__(self, builder: ir.IRBuilder, lanes: int):
+        self.builder = builder
+        self.lanes = lanes
+
+    def type_of(self, dtype: np.dtype) -> ir.VectorType:
+        if kind(dtype) == "complex":
+            return ir.VectorType(_FLOATS[dtype.itemsize // 2], 2 * self.lanes)
+        if kind(dtype) == "float" and not is_narrow_float(dtype):
+            return ir.VectorType(_FLOATS[dtype.itemsize], self.lanes)
+        return self._integers(8 * dtype.itemsize)
+
+    def load(self, address: ir.Value, dtype: np.dtype, repeats: bool) -> ir.Value:
+        stored = Arithmetic(self.builder, 1 if repeats else self.lanes).type_of(dtype)
+        value = self.builder.load(address, typ=stored, align=1)
+        return self._shuffle(value, list(range(stored.count)) * self.lanes) if repeats else value
+
+    def evaluate(self, jaxpr: Any, arguments: Sequence[ir.Value]) -> list[ir.Value]:
+        known = dict(zip(jaxpr.invars, arguments, strict=True))
+
+        def read(atom: Any) -> ir.Value:
+            if isinstance(atom, Literal):
+                return self._constant(np.asarray(atom.val).item(), self.type_of(atom.aval.dtype))
+            return known[atom]
+
+        for equation in jaxpr.eqns:
+            inputs = [read(atom) for atom in equation.invars]
+            if called := next(iter(jaxprs_in_params(equation.params)), None):
+                outputs = self.evaluate(called, inputs)
+            else:
+                dtypes = equation.invars[0].aval.dtype, equation.outvars[0].aval.dtype
+                outputs = [self._apply(equation.primitive.name, *dtypes, inputs)]
+            known.update(zip(equation.outvars, outputs, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _apply(self, name: str, dtype: np.dtype, result: np.dtype, x: list[ir.Value]) -> ir.Value:
+        builder, inexact = self.builder, kind(dtype) in ("float", "complex")
+        if name == "mul" and kind(dtype) == "complex":
+            return self._complex_product(*x)
+        if name in _ARITHMETIC:
+            return getattr(builder, "f" * inexact + _ARITHMETIC[name])(*x)
+        if name in _COMPARISONS:
+            return builder.zext(self._compare(_COMPARISONS[name], dtype, *x), self._integers(8))
+        match name:
+            case "convert_element_type":
+                return self._convert(x[0], dtype, result)
+            case "min" | "max":
+                first = self._compare("<" if name == "min" else ">", dtype, *x)
+                best = builder.select(first, *x)  # already NaN if the second one is
+                is_nan = self._compare("!=", dtype, x[0], x[0])
+                return builder.select(is_nan, x[0], best)
+            case "select_n":
+                return builder.select(builder.trunc(x[0], self._integers(1)), x[2], x[1])
+            case "and" | "or":
+                return getattr(builder, f"{name}_")(*x)
+            case "neg":
+                return builder.fneg(x[0])
+            case "exp":
+                return self._exp(x[0], dtype)
+            case "broadcast_in_dim" | "stop_gradient":
+                return x[0]
+        raise NotImplementedError(f"The CPU kernels cannot evaluate `{name}` in a term.")
+
+    def _integers(self, bits: int) -> ir.VectorType:
+        return ir.VectorType(ir.IntType(bits), self.lanes)
+
+    def _constant(self, value: Any, vector: ir.VectorType) -> ir.Value:
+        is_integer = isinstance(vector.element, ir.IntType)
+        return ir.Constant(vector, [int(value) if is_integer else float(value)] * vector.count)
+
+    def _shuffle(self, x: ir.Value, picks: list[int], y: ir.Value | None = None) -> ir.Value:
+        mask = ir.Constant(ir.VectorType(_INT32, len(picks)), picks)
+        return self.builder.shuffle_vector(x, x if y is None else y, mask)
+
+    def _compare(self, relation: str, dtype: np.dtype, x: ir.Value, y: ir.Value) -> ir.Value:
+        builder = self.builder
+        if kind(dtype) == "float":
+            compare = builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered
+        else:
+            compare = builder.icmp_signed if dtype.kind == "i" else builder.icmp_unsigned
+        return compare(relation, x, y)
+
+    def _complex_product(self, x: ir.Value, y: ir.Value) -> ir.Value:
+        builder, parts = self.builder, range(2 * self.lanes)
+        by_real = builder.fmul(x, self._shuffle(y, [part & ~1 for part in parts]))
+        swapped = self._shuffle(x, [part ^ 1 for part in parts])
+        by_imag = builder.fmul(swapped, self._shuffle(y, [part | 1 for part in parts]))
+        picks = [part + part % 2 * len(parts) for part in parts]
+        return self._shuffle(builder.fsub(by_real, by_imag), picks, builder.fadd(by_real, by_imag))
+
+    def _convert(self, x: ir.Value, source: np.dtype, target: np.dtype) -> ir.Value:
+        """Converts within one kind of dtype."""
+        builder, vector = self.builder, self.type_of(target)
+        halves = ir.VectorType(ir.HalfType(), self.lanes)
+        if source == target:
+            return x
+        if is_narrow_float(source):
+            if source == jnp.bfloat16:
+                bits = builder.zext(x, self._integers(32))
+                bits = builder.shl(bits, self._constant(16, bits.type))
+                x = builder.bitcast(bits, self.type_of(_FLOAT32))
+            else:
+                x = builder.fpext(builder.bitcast(x, halves), self.type_of(_FLOAT32))
+            return self._convert(x, _FLOAT32, target)
+        if is_narrow_float(target):
+            x = self._convert(x, source, _FLOAT32)
+            if target == jnp.bfloat16:
+                return self._round_to_bfloat16(x)
+            return builder.bitcast(builder.fptrunc(x, halves), vector)
+        if kind(source) != "integer":
+            return (builder.fpext if target.itemsize > source.itemsize else builder.fptrunc)(
+                x, vector
+            )
+        if target.itemsize <= source.itemsize:
+            return builder.trunc(x, vector)
+        return (builder.sext if source.kind == "i" else builder.zext)(x, vector)
+
+    def _round_to_bfloat16(self, x: ir.Value) -> ir.Value:
+        builder, bits = self.builder, self.builder.bitcast(x, self._integers(32))
+
+        def constant(value: int) -> ir.Value:
+            return self._constant(value, bits.type)
+
+        odd = builder.and_(builder.lshr(bits, constant(16)), constant(1))
+        rounded = builder.lshr(builder.add(bits, builder.add(odd, constant(0x7FFF))), constant(16))
+        rounded = builder.select(builder.fcmp_unordered("!=", x, x), constant(0x7FC0), rounded)
+        return builder.trunc(rounded, self._integers(16))
+
+    def _exp(self, x: ir.Value, dtype: np.dtype) -> ir.Value:
+        """`exp` for x <= 0 or NaN, as 2**n times a Taylor series. LLVM's would call libm."""
+        builder, info = self.builder, np.finfo(dtype)
+
+        def constant(value: float) -> ir.Value:
+            return self._constant(value, x.type)
+
+        # Adding this rounds to an integer, which lands biased in the lowest bits.
+        rounder = constant(1.5 * 2.0**info.nmant + info.maxexp - 1)
+        biased = builder.fadd(builder.fmul(x, constant(1 / math.log(2))), rounder)
+        n, rest = builder.fsub(biased, rounder), x
+        for piece in (0.693359375, -2.1219444005469058e-4):  # log(2), with exact first products
+            rest = builder.fsub(rest, builder.fmul(n, constant(piece)))
+        degree = 7 if info.bits == 32 else 13
+        series = constant(1 / math.factorial(degree))
+        for power in reversed(range(degree)):
+            series = builder.fadd(builder.fmul(series, rest), constant(1 / math.factorial(power)))
+        bits = builder.bitcast(biased, self._integers(info.bits))
+        scale = builder.bitcast(builder.shl(bits, self._constant(info.nmant, bits.type)), x.type)
+        underflows = builder.fcmp_ordered("<", x, constant(info.minexp * math.log(2)))
+        return builder.select(underflows, constant(0), builder.fmul(series, scale))

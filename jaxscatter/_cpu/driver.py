@@ -1,0 +1,155 @@
+"""The FFI handler and its workers, in Numba. They run a plan and know nothing of scatters.
+
+The calling thread works too, and never waits: if helpers are still busy when it runs out of tasks,
+it returns a future that the last of them completes. A helper that starts late finds no task and
+touches nothing but the job, which is freed by whoever leaves it last.
+"""
+
+from typing import Any
+
+from jaxscatter._cpu import abi
+from jaxscatter._cpu.abi import API, EXTENSION, FRAME, METADATA
+from jaxscatter._cpu.formats import AXIS, BUFFER, LINKS, NEST, PLAN, SLAB, SLAB_RANK, TILE
+from jaxscatter._cpu.intrinsics import at, call, call_api, fetch_add, stack_word
+
+# `result` precedes the arguments, so that the source `formats.RESULT` finds it.
+JOB = abi.words(
+    "Job",
+    "next_task unfinished references next_slot tasks grain slots slot_bytes plan links future "
+    "set_available result arguments",
+)
+_BUFFER_WORDS = len(BUFFER)
+_ALIGNMENT = 128
+_PAGE = 4096
+_HUGE_RESULT = 4 << 20
+_MADV_HUGEPAGE = 14
+
+
+def execute(frame: Any, links_address: int) -> int:
+    extension = frame[FRAME.extension_start]
+    if extension and at(extension)[EXTENSION.extension_base_type] & 0xFF == abi.METADATA_EXTENSION:
+        metadata = at(at(extension)[EXTENSION.metadata])
+        metadata[METADATA.api_version_struct_size] = 24
+        metadata[METADATA.api_version_extension_start] = 0
+        metadata[METADATA.api_version_major_version] = abi.MAJOR | abi.MINOR << 32
+        metadata[METADATA.traits] = 0
+        metadata[METADATA.state_type_id_type_id] = 0
+        return 0
+
+    api, links, arguments = at(frame[FRAME.api]), at(links_address), at(frame[FRAME.args_args])
+    count = frame[FRAME.args_size]
+    plan_address = at(arguments[count - 1])[abi.BUFFER.data]
+    plan = at(plan_address)
+    batches = (plan[PLAN.tasks] - 1) // plan[PLAN.grain] + 1
+
+    cell = stack_word()
+    error, _ = call_api(api[API.ThreadPool_NumThreads], frame[FRAME.ctx], cell)
+    if error:  # there is no pool
+        call_api(api[API.Error_Destroy], error)
+    workers = max(1, min(at(cell)[0], batches))
+
+    header_bytes = 8 * (JOB.arguments + count) + _ALIGNMENT
+    slot_bytes = plan[PLAN.slab_bytes] + plan[PLAN.tile_bytes]
+    address = call(links[LINKS.allocate], header_bytes + workers * slot_bytes)
+    if not address:
+        message = links[LINKS.out_of_memory]
+        return call_api(api[API.Error_Create], message, abi.RESOURCE_EXHAUSTED)[0]
+
+    job = at(address)
+    job[JOB.next_task] = job[JOB.next_slot] = 0
+    job[JOB.unfinished] = batches + 1  # the extra one is held until there is a future to complete
+    job[JOB.references] = workers + 1
+    job[JOB.tasks] = plan[PLAN.tasks]
+    job[JOB.grain] = plan[PLAN.grain]
+    job[JOB.slots] = (address + header_bytes) & -_ALIGNMENT
+    job[JOB.slot_bytes] = slot_bytes
+    job[JOB.plan] = plan_address
+    job[JOB.links] = links_address
+    job[JOB.set_available] = api[API.Future_SetAvailable]
+    job[JOB.result] = result = at(at(frame[FRAME.rets_rets])[0])[abi.BUFFER.data]
+    for number in range(count):
+        job[JOB.arguments + number] = at(arguments[number])[abi.BUFFER.data]
+
+    if links[LINKS.advise] and plan[PLAN.result_bytes] >= _HUGE_RESULT:
+        # Faulting a fresh result in by small pages costs more than computing it.
+        start = (result + _PAGE - 1) & -_PAGE
+        length = (result + plan[PLAN.result_bytes] - start) & -_PAGE
+        call(links[LINKS.advise], start, length, _MADV_HUGEPAGE)
+
+    for _ in range(workers - 1):
+        schedule = api[API.ThreadPool_Schedule]
+        error, _ = call_api(schedule, frame[FRAME.ctx], links[LINKS.work], address)
+        if error:
+            call_api(api[API.Error_Destroy], error)
+            fetch_add(job, JOB.references, -1)
+    call(links[LINKS.work], address)
+
+    if fetch_add(job, JOB.unfinished, 0) > 1:
+        frame[FRAME.future] = job[JOB.future] = call_api(api[API.Future_Create], 0)[1]
+        if fetch_add(job, JOB.unfinished, -1) == 1:
+            call_api(job[JOB.set_available], job[JOB.future])
+    if fetch_add(job, JOB.references, -1) == 1:
+        call(links[LINKS.release], address)
+    return 0
+
+
+def work(address: int) -> int:
+    job = at(address)
+    links = at(job[JOB.links])
+    slot = job[JOB.slots] + fetch_add(job, JOB.next_slot, 1) * job[JOB.slot_bytes]
+    while True:
+        first = fetch_add(job, JOB.next_task, job[JOB.grain])
+        if first >= job[JOB.tasks]:
+            break
+        for task in range(first, min(first + job[JOB.grain], job[JOB.tasks])):
+            call(links[LINKS.run_task], job, slot, task)
+        if fetch_add(job, JOB.unfinished, -1) == 1:
+            call_api(job[JOB.set_available], job[JOB.future])
+    if fetch_add(job, JOB.references, -1) == 1:
+        call(links[LINKS.release], address)
+    return 0
+
+
+def run_task(job: Any, slot: int, task: int) -> int:
+    plan, links, slab = at(job[JOB.plan]), at(job[JOB.links]), at(slot)
+    nest_address = job[JOB.plan] + 8 * PLAN.nests
+    lost = 0
+    for number in range(plan[PLAN.nest_count]):
+        nest = at(nest_address)
+        nest_address += 8 * nest[NEST.length]
+        if nest[NEST.only_if_lost] and not lost:
+            continue
+        buffers, rank = nest[NEST.buffer_count], nest[NEST.rank]
+        axes, axis_words = NEST.sources + buffers, AXIS.moves + 2 * buffers
+        for word in range(nest[NEST.slab_length]):
+            slab[word] = nest[axes + rank * axis_words + word]
+        slab[SLAB.task] = task
+        addresses = nest[NEST.first_buffer] + BUFFER.address
+
+        slabs_done = 0
+        while True:
+            for buffer in range(buffers):
+                source = nest[NEST.sources + buffer]
+                slab[addresses + buffer * _BUFFER_WORDS] = (
+                    slot + plan[PLAN.slab_bytes] if source == TILE else job[JOB.arguments + source]
+                )
+            rest = slabs_done
+            for depth in range(rank):
+                axis = axes + (rank - 1 - depth) * axis_words
+                block = task // nest[axis + AXIS.divisor] % nest[axis + AXIS.blocks]
+                length = nest[axis + AXIS.block]
+                length = min(length, nest[axis + AXIS.size] - block * length)
+                element = 0
+                if depth < SLAB_RANK:
+                    slab[SLAB.width - depth] = length
+                else:
+                    element, rest = rest % length, rest // length
+                for buffer in range(buffers):
+                    move = axis + AXIS.moves + 2 * buffer
+                    offset = element * nest[move] + block * nest[move + 1]
+                    slab[addresses + buffer * _BUFFER_WORDS] += offset
+            if rest:
+                break
+            lost |= call(links[LINKS.loops + number], slab)
+            slabs_done += 1
+    return 0

@@ -1,0 +1,172 @@
+"""Compiles kernels, loads them into the process and registers them with XLA.
+
+Numba compiles the driver and the loops to LLVM IR once for each installation. After that a new
+kernel needs only LLVM, and a cached one only the loader.
+"""
+
+import ctypes
+import functools
+import importlib
+import importlib.resources
+import inspect
+import sys
+import threading
+from collections.abc import Sequence
+
+import jax
+import llvmlite
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from jaxscatter._cpu import cache, codegen
+from jaxscatter._cpu.codegen import POINTER, WORD
+from jaxscatter._cpu.formats import LINKS
+from jaxscatter._cpu.kernel import Kernel
+
+_OUT_OF_MEMORY = b"jaxscatter: out of memory for a CPU kernel's scratch space\0"
+_POINTER_ARGUMENTS = ("frame", "job", "slab", "ring")
+_lock = threading.RLock()
+
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+
+
+def target_name(kernels: tuple[Kernel, ...]) -> str:
+    """The FFI target that runs a plan whose nests use these kernels.
+
+    JAX's persistent compilation cache finds targets by name, so the name is a hash of the code.
+    """
+    with _lock:
+        return _register(tuple(_load_kernel(kernel) for kernel in kernels))
+
+
+def links(loops: Sequence[int]) -> list[int]:
+    """The driver's table of addresses, but for the message."""
+    libc = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    table = [0] * LINKS.loops + list(loops)
+    table[LINKS.work] = load_driver("work")
+    table[LINKS.run_task] = load_driver("run_task")
+    functions = {LINKS.allocate: libc.malloc, LINKS.release: libc.free}
+    if sys.platform == "linux":
+        functions[LINKS.advise] = libc.madvise
+    for slot, function in functions.items():
+        table[slot] = ctypes.cast(function, ctypes.c_void_p).value or 0
+    return table
+
+
+@functools.cache
+def _register(loops: tuple[tuple[str, int], ...]) -> str:
+    """Binds the driver to its loops with a stub. It holds addresses, so it is never cached."""
+    name = f"jaxscatter_{cache.digest(*(key for key, _ in loops))}"
+    module = ir.Module()
+
+    def constant(suffix: str, element: ir.Type, content: Sequence) -> ir.Value:
+        variable = ir.GlobalVariable(module, ir.ArrayType(element, len(content)), name + suffix)
+        variable.initializer = ir.Constant(variable.value_type, content)
+        return variable.ptrtoint(WORD)
+
+    table = [WORD(address) for address in links([address for _, address in loops])]
+    table[LINKS.out_of_memory] = constant("_message", ir.IntType(8), bytearray(_OUT_OF_MEMORY))
+    handler = ir.Function(module, ir.FunctionType(WORD, [POINTER]), name)
+    builder = ir.IRBuilder(handler.append_basic_block())
+    signature = ir.FunctionType(WORD, [POINTER, WORD])
+    execute = builder.inttoptr(WORD(load_driver("execute")), signature.as_pointer())
+    builder.ret(builder.call(execute, [handler.args[0], constant("_links", WORD, table)]))
+    address = _load(_machine().emit_object(_parse(str(module))), name)
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(address)), platform="cpu")
+    return name
+
+
+@functools.cache
+def load_driver(function: str) -> int:
+    key = cache.digest(_build_key(), function)
+    code = cache.fetch(key, lambda: _compile([_numba_ir("driver", function)], function))
+    return _load(code, function)
+
+
+@functools.cache
+def _load_kernel(kernel: Kernel) -> tuple[str, int]:
+    return _load_source(codegen.emit(kernel), codegen.loop_names(kernel))
+
+
+@functools.cache
+def _load_source(source: str, loops: tuple[str, ...]) -> tuple[str, int]:
+    key = cache.digest(_build_key(), source)
+
+    def build() -> bytes:
+        return _compile([source, *(_numba_ir("loops", name) for name in loops)], codegen.ENTRY)
+
+    return key, _load(cache.fetch(key, build), codegen.ENTRY)
+
+
+@functools.cache
+def _numba_ir(module: str, name: str) -> str:
+    """The LLVM IR of one Numba function, in which the C entry point is called `name`."""
+
+    def build() -> bytes:
+        import numba
+
+        function = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+        arguments = [
+            numba.types.CPointer(numba.int64) if argument in _POINTER_ARGUMENTS else numba.int64
+            for argument in inspect.signature(function).parameters
+        ]
+        compiled = numba.cfunc(numba.int64(*arguments), error_model="numpy")(function)
+        parsed = _parse(compiled.inspect_llvm())
+        parsed.get_function(compiled.native_name).name = name
+        return str(parsed).encode()
+
+    return cache.fetch(cache.digest(_build_key(), module, name), build).decode()
+
+
+def _compile(sources: Sequence[str], entry: str) -> bytes:
+    """An object file that exports `entry`, with everything else inlined into it."""
+    module, *others = map(_parse, sources)
+    for other in others:
+        module.link_in(other)
+    for function in module.functions:
+        if function.name != entry and not function.is_declaration:
+            function.linkage = "internal"
+            function.add_function_attribute("alwaysinline")
+    for variable in module.global_variables:
+        variable.linkage = "internal"
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = False  # rows are vectors already
+    passes = llvm.create_pass_builder(_machine(), options)
+    passes.getModulePassManager().run(module, passes)
+    return _machine().emit_object(module)
+
+
+def _parse(source: str) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = _machine().triple, str(_machine().target_data)
+    module.verify()
+    return module
+
+
+def _load(object_file: bytes, symbol: str) -> int:
+    engine = llvm.create_mcjit_compiler(_parse(""), _machine.__wrapped__())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
+    engine.finalize_object()
+    address = engine.get_function_address(symbol)
+    engine.detach()  # XLA may still be running the code while Python shuts down
+    return address
+
+
+@functools.cache
+def _processor() -> tuple[str, str]:
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
+@functools.cache
+def _machine() -> llvm.TargetMachine:
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(*_processor(), opt=2, codemodel="jitdefault", jit=True)
+
+
+@functools.cache
+def _build_key() -> str:
+    """Names all that compiled code depends on: this package's source, LLVM and the processor."""
+    files = sorted(importlib.resources.files(__package__).iterdir(), key=lambda file: file.name)
+    sources = [file.read_text("utf-8") for file in files if file.name.endswith(".py")]
+    return cache.digest(*sources, llvmlite.__version__, llvm.get_process_triple(), *_processor())

@@ -1,0 +1,70 @@
+"""Facts about dtypes that every layer shares."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+INT32_MAX = 2**31 - 1
+KINDS = ("bool", "integer", "float", "complex")
+
+
+def kind(dtype: DTypeLike) -> str:
+    """One of `KINDS`, "key" for PRNG keys, or "other"."""
+    families = (np.bool_, np.integer, np.floating, np.complexfloating, jax.dtypes.prng_key)
+    for name, family in zip((*KINDS, "key"), families, strict=True):
+        if jnp.issubdtype(dtype, family):
+            return name
+    return "other"
+
+
+def is_inexact(dtype: DTypeLike) -> bool:
+    return jnp.issubdtype(dtype, np.inexact)
+
+
+def is_narrow_float(dtype: DTypeLike) -> bool:
+    return jnp.issubdtype(dtype, np.floating) and np.dtype(dtype).itemsize < 4
+
+
+def arithmetic_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype that values of `dtype` are computed in."""
+    return np.dtype(np.float32 if is_narrow_float(dtype) else dtype)
+
+
+def widen(x: jax.Array) -> jax.Array:
+    return x.astype(arithmetic_dtype(x.dtype))
+
+
+def position_dtype(length: Any) -> np.dtype:
+    """The narrowest of int32 and int64 that can count to `length`, which may be symbolic."""
+    return np.dtype(np.int64 if isinstance(length, int) and length > INT32_MAX else np.int32)
+
+
+def extreme(dtype: DTypeLike, *, highest: bool) -> np.ndarray:
+    """The highest or lowest value of `dtype`, which is infinite if it can be."""
+    if kind(dtype) == "bool":
+        return np.array(highest)
+    if kind(dtype) == "integer":
+        return np.array(jnp.iinfo(dtype).max if highest else jnp.iinfo(dtype).min, dtype)
+    infinity = np.array(np.inf if highest else -np.inf, dtype)
+    if np.isinf(infinity):
+        return infinity
+    return np.array(jnp.finfo(dtype).max if highest else jnp.finfo(dtype).min, dtype)
+
+
+def default_fill(dtype: DTypeLike) -> np.ndarray:
+    """The value that stands for a bad index, as in `jax.numpy`."""
+    if is_inexact(dtype):
+        return np.array(np.nan, dtype)
+    return extreme(dtype, highest=not jnp.issubdtype(dtype, np.signedinteger))
+
+
+def decode_fill(fill: bytes | None, dtype: DTypeLike) -> np.ndarray:
+    """The scalar with these bytes, or zero.
+
+    Primitives hold fill values as bytes because parameters are compared for equality, under which
+    -0.0 is 0.0 and NaN is nothing.
+    """
+    return np.zeros((), dtype) if fill is None else np.frombuffer(fill, dtype).reshape(())

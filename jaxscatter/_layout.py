@@ -1,0 +1,107 @@
+"""The canonical form that every scatter and gather reduces to.
+
+A *table* is read or written through *indices*. What is read from it or written to it are *values*:
+
+    table     outer lanes + k indexed axes + inner lanes
+    values    outer lanes + update axes    + inner lanes
+    indices   outer lanes + update axes    + inner lanes + (k,)
+
+Each lane is a problem of its own. Along a lane axis the values may be shorter than the table, and
+then cover its leading block. Indices have size 1 on any axis along which they do not vary.
+"""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+Shape = tuple[Any, ...]  # dimensions are symbolic under `jax.export`
+Side = Literal["table", "values"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Indexing:
+    """How indices address a table: the parameter that all the primitives share."""
+
+    outer: int
+    inner: int
+    mode: Literal["drop", "clip", "wrap"] = "drop"
+    wrap_negative: bool = False
+    unique: bool = False
+    deterministic: bool = False
+    implementation: str | None = None
+
+    def replace(self, **changes: Any) -> "Indexing":
+        return dataclasses.replace(self, **changes)
+
+    def resolved(self, *, unique: bool = False) -> "Indexing":
+        """For indices of our own making, which are in range or meant to be dropped."""
+        return self.replace(mode="drop", wrap_negative=False, unique=unique)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The shapes of one operation. `indices` leaves out the axis of coordinates."""
+
+    outer: int
+    inner: int
+    table: Shape
+    values: Shape
+    indices: Shape
+
+    @classmethod
+    def of(cls, indexing: Indexing, table: Shape, values: Shape, indices: Shape) -> "Layout":
+        return cls(indexing.outer, indexing.inner, table, values, indices[:-1])
+
+    def middle(self, shape: Shape) -> Shape:
+        """The part of `shape` between the lanes."""
+        return shape[self.outer : len(shape) - self.inner]
+
+    def with_middle(self, shape: Shape, middle: Shape) -> Shape:
+        return (*shape[: self.outer], *middle, *shape[len(shape) - self.inner :])
+
+    def shape(self, side: Side) -> Shape:
+        return self.table if side == "table" else self.values
+
+    @property
+    def sizes(self) -> Shape:
+        """The lengths of the indexed axes."""
+        return self.middle(self.table)
+
+    @property
+    def positions(self) -> Any:
+        """How many positions a lane has."""
+        return math.prod(self.sizes)
+
+    @property
+    def updates(self) -> Any:
+        """How many values a lane has."""
+        return math.prod(self.middle(self.values))
+
+    @property
+    def update_axes(self) -> range:
+        return range(self.outer, len(self.values) - self.inner)
+
+    @property
+    def lanes(self) -> tuple[int, ...]:
+        """The lane axes. Inner ones count from the end, so they suit every one of the shapes."""
+        return (*range(self.outer), *range(-self.inner, 0))
+
+    @property
+    def covers_table(self) -> bool:
+        return all(self.values[axis] == self.table[axis] for axis in self.lanes)
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.table or 0 in self.values
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(size, int) for size in self.table + self.values)
+
+    def per_index(self) -> "Layout":
+        """This layout with a single lane wherever all the table's lanes share their indices."""
+        table, values = list(self.table), list(self.values)
+        for axis in self.lanes:
+            if self.indices[axis] == 1 and values[axis] == table[axis]:
+                table[axis] = values[axis] = 1
+        return dataclasses.replace(self, table=tuple(table), values=tuple(values))

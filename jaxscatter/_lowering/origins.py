@@ -1,0 +1,86 @@
+"""Looks behind a kernel's arguments, since XLA cannot fuse anything into a custom call.
+
+A kernel can broadcast and widen as it reads, so it is given the array from before those steps.
+What is found here changes only the speed of a call, never its result.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.interpreters import mlir
+from jax.interpreters.mlir import ir
+
+from jaxscatter._dtypes import kind
+
+_WIDENED = (jnp.bfloat16, "f2", "f4", "c8", "i1", "i2", "i4", "u1", "u2", "u4")
+_DONATED = ("tf.aliasing_output", "jax.buffer_donor")
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """An argument before its broadcasts and widening conversions.
+
+    Attributes:
+      aval: the type of `value`.
+      shape: the shape to give `value`, with 1 on each axis that the argument repeats it along.
+      writable: whether XLA could let a kernel overwrite the argument without copying it first.
+    """
+
+    value: Any
+    aval: ShapedArray
+    shape: tuple[int, ...]
+    writable: bool
+
+
+def find(value: Any, aval: ShapedArray) -> Origin:
+    origin, dtype, stored = value, aval.dtype, aval.shape
+    axes = list(range(aval.ndim))  # the argument's axis for each axis of `origin`
+    while isinstance(origin, ir.OpResult):
+        operation = origin.owner.operation
+        if operation.name == "stablehlo.broadcast_in_dim":
+            moved = [axes[axis] for axis in operation.attributes["broadcast_dimensions"]]
+            if moved != sorted(moved):
+                break
+            axes = moved
+        elif operation.name == "stablehlo.convert" and (narrow := _widened_from(operation, dtype)):
+            dtype = narrow
+        else:
+            break
+        origin = operation.operands[0]
+        stored = tuple(origin.type.shape)
+
+    shape = [1] * aval.ndim
+    for axis, size in zip(axes, stored, strict=True):
+        shape[axis] = size
+    whole = dtype == aval.dtype and math.prod(stored) == aval.size
+    unsharded = aval.sharding.update(spec=[None] * len(stored))
+    aval = aval.update(shape=stored, dtype=dtype, sharding=unsharded)
+    return Origin(origin, aval, tuple(shape), whole and not _belongs_to_caller(origin))
+
+
+def _widened_from(conversion: Any, wide: np.dtype) -> np.dtype | None:
+    stored = conversion.operands[0].type.element_type
+    for narrow in map(np.dtype, _WIDENED):
+        exact = kind(narrow) == kind(wide) and narrow.itemsize < wide.itemsize
+        if (
+            exact
+            and (narrow.kind, wide.kind) != ("i", "u")
+            and mlir.dtype_to_ir_type(narrow) == stored
+        ):
+            return narrow
+    return None
+
+
+def _belongs_to_caller(value: Any) -> bool:
+    """Whether `value` is a constant, or an argument of the whole program that was not donated."""
+    if isinstance(value, ir.OpResult):
+        return value.owner.operation.name == "stablehlo.constant"
+    attributes = value.owner.owner.operation.attributes
+    if "sym_name" not in attributes or attributes["sym_name"].value != "main":
+        return False
+    own = attributes["arg_attrs"][value.arg_number] if "arg_attrs" in attributes else ()
+    return not any(name in own for name in _DONATED)

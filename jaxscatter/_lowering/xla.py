@@ -1,0 +1,86 @@
+"""The canonical form as StableHLO's gather and scatter.
+
+A lane axis becomes a window dimension if its lanes share their indices, and a batching dimension
+if not. Unlike a hand-built grid of indices, neither makes XLA communicate between shards.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxscatter._dtypes import default_fill, is_inexact
+from jaxscatter._layout import Indexing, Layout
+from jaxscatter._positions import mark_lost, resolve
+from jaxscatter._reductions import UPDATE, Reduction
+
+
+@dataclasses.dataclass(frozen=True)
+class _Dimensions:
+    """What XLA's gather and scatter dimension numbers share, in the order of their fields."""
+
+    window: tuple[int, ...]
+    collapsed: tuple[int, ...]
+    indexed: tuple[int, ...]
+    table_batching: tuple[int, ...]
+    index_batching: tuple[int, ...]
+
+
+def _describe(coordinates: jax.Array, layout: Layout) -> tuple[jax.Array, _Dimensions, list[int]]:
+    """The index operand, the dimension numbers and the window's size on each axis of the table."""
+    rank, table_rank = len(layout.values), len(layout.table)
+    window = [axis % rank for axis in layout.lanes if layout.indices[axis] == 1]
+    kept = [axis for axis in range(rank) if axis not in window]
+    shape = tuple(layout.values[axis] for axis in kept)
+    coordinates = lax.squeeze(coordinates, window)
+    columns = [jnp.broadcast_to(coordinates, (*shape, len(layout.sizes)))]
+
+    indexed = list(range(layout.outer, table_rank - layout.inner))
+    table_batching, index_batching, slice_sizes = [], [], [1] * table_rank
+    for axis in layout.lanes:
+        if axis % rank in window:
+            slice_sizes[axis] = layout.values[axis]
+        elif layout.values[axis] == layout.table[axis]:
+            table_batching.append(axis % table_rank)
+            index_batching.append(kept.index(axis % rank))
+        else:  # a batching dimension cannot stop short of the table's end
+            indexed.append(axis % table_rank)
+            place = kept.index(axis % rank)
+            columns.append(lax.broadcasted_iota(coordinates.dtype, (*shape, 1), place))
+    dimensions = (window, sorted(indexed), indexed, table_batching, index_batching)
+    return jnp.concatenate(columns, -1), _Dimensions(*map(tuple, dimensions)), slice_sizes
+
+
+def gather(
+    table: jax.Array, indices: jax.Array, layout: Layout, indexing: Indexing, fill: np.ndarray
+) -> jax.Array:
+    coordinates, in_range = resolve(indices, layout.sizes, indexing)
+    coordinates, dimensions, slice_sizes = _describe(coordinates, layout)
+    numbers = lax.GatherDimensionNumbers(*dataclasses.astuple(dimensions))
+    values = lax.gather(table, coordinates, numbers, slice_sizes, mode="clip")
+    return jnp.where(in_range, values, fill) if indexing.mode == "drop" else values
+
+
+def scatter(
+    table: jax.Array,
+    updates: jax.Array,
+    indices: jax.Array,
+    layout: Layout,
+    indexing: Indexing,
+    reduction: Reduction,
+    mark: bool,
+) -> jax.Array:
+    coordinates, in_range = resolve(indices, layout.sizes, indexing)
+    if mark and is_inexact(table.dtype) and reduction is not UPDATE and not indexing.unique:
+        # NaN survives every arithmetic reduction, so a lost update can be its own mark.
+        coordinates, mark = jnp.maximum(coordinates, 0), False
+        updates = jnp.where(in_range, updates, default_fill(updates.dtype))
+    coordinates, dimensions, _ = _describe(coordinates, layout)
+    numbers = lax.ScatterDimensionNumbers(*dataclasses.astuple(dimensions))
+    # The sorted promise is not passed on, because padding at the end has become -1.
+    table = reduction.scatter(
+        table, coordinates, updates, numbers, unique_indices=indexing.unique, mode="drop"
+    )
+    return mark_lost(table, indices, layout, indexing) if mark else table

@@ -1,0 +1,181 @@
+"""What all the scatters share, and what all the gathers share.
+
+The part that needs concrete values runs first, and the rest under `jit`, so that an eager call is
+one dispatch.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxscatter import _primitives
+from jaxscatter._dtypes import default_fill, kind
+from jaxscatter._layout import Indexing, Layout, Shape
+from jaxscatter._ops import indices as index_checks
+from jaxscatter._ops import values
+from jaxscatter._ops.forms import Form
+from jaxscatter._ops.options import Options, parse_options, parse_reduction
+from jaxscatter._positions import resolve
+from jaxscatter._primitives.definitions import full
+from jaxscatter._primitives.duplicates import count
+from jaxscatter._reductions import ON_BOOL, REDUCTIONS, SUB, UPDATE, Reduction
+
+ShapeRule = Callable[..., Form]
+
+
+def scatter(
+    name: str,
+    shape_rule: ShapeRule,
+    axes: tuple[Any, ...],
+    data: Any,
+    indices: Any,
+    updates: Any,
+    reduction: Any,
+    include_self: bool,
+    keywords: Any,
+) -> jax.Array:
+    row = parse_reduction(name, reduction)
+    if row is SUB and not include_self:
+        raise ValueError(
+            f"{name}: reduction='sub' needs the old value to subtract from, so include_self must be "
+            "True. For the negated sum, pass -updates with reduction='add'."
+        )
+    data, indices, form, options = _prepare(name, shape_rule, axes, data, indices, keywords)
+    updates = values.as_dtype(name, "updates", updates, data.dtype)
+    return _scatter(data, indices, updates, name, form, options, row.name, bool(include_self))
+
+
+def gather(
+    name: str,
+    shape_rule: ShapeRule,
+    axes: tuple[Any, ...],
+    data: Any,
+    indices: Any,
+    fill_value: Any,
+    keywords: Any,
+) -> jax.Array:
+    data, indices, form, options = _prepare(name, shape_rule, axes, data, indices, keywords)
+    fill = None if fill_value is None else values.as_fill(name, fill_value, data.dtype)
+    if isinstance(fill, np.ndarray) and fill.ndim == 0:
+        return _gather(data, indices, None, name, form, options, fill.tobytes())
+    return _gather(data, indices, fill, name, form, options, None)
+
+
+def address(
+    name: str, indices: jax.Array, form: Form, options: Options
+) -> tuple[jax.Array, Indexing]:
+    """The canonical indices and how to apply them."""
+    updates = math.prod(form.values[form.outer : len(form.values) - form.inner])
+    index_checks.check_limits(name, form.sizes, updates)
+    indices, indexing = form.canonical_indices(indices), options.indexing(form.outer, form.inner)
+    if options.mode == "checkify" and form.sizes:
+        index_checks.report_to_checkify(name, indices, form.sizes, indexing)
+    return indices, indexing
+
+
+def reduction_for(name: str, row: Reduction, dtype: Any) -> Reduction:
+    """The row that computes `row` on `dtype`."""
+    if kind(dtype) not in row.kinds:
+        usable = ", ".join(
+            repr(each.name) for each in REDUCTIONS.values() if kind(dtype) in each.kinds
+        )
+        raise TypeError(
+            f"{name}: the reduction '{row}' is not defined for data of dtype {dtype}, which allows "
+            f"{usable or 'none'}. Cast data to another dtype first."
+        )
+    return ON_BOOL.get(row, row) if kind(dtype) == "bool" else row
+
+
+def _prepare(
+    name: str, shape_rule: ShapeRule, axes: tuple[Any, ...], data: Any, indices: Any, keywords: Any
+) -> tuple[values.Array, values.Array, Form, Options]:
+    options = parse_options(name, keywords)
+    data, indices = values.as_data(name, data), index_checks.as_indices(name, "indices", indices)
+    form = shape_rule(name, data.shape, indices.shape, *axes)
+    indices, options = index_checks.prepare(name, "indices", indices, form, options)
+    return data, indices, form, options
+
+
+def _as_table(data: jax.Array, form: Form) -> jax.Array:
+    """Tuples of no coordinates all name the one position of an added axis."""
+    return data if form.sizes else lax.expand_dims(data, [form.outer])
+
+
+def _with_key_axis(indices: jax.Array, indexing: Indexing) -> tuple[jax.Array, Indexing]:
+    return lax.expand_dims(indices, [-2]), indexing.replace(inner=indexing.inner + 1)
+
+
+@partial(jax.jit, static_argnums=(3, 4, 5, 6, 7), inline=True)
+def _scatter(
+    data: jax.Array,
+    indices: jax.Array,
+    updates: jax.Array,
+    name: str,
+    form: Form,
+    options: Options,
+    reduction: str,
+    include_self: bool,
+) -> jax.Array:
+    row = reduction_for(name, REDUCTIONS[reduction], data.dtype)
+    updates = values.broadcast(name, "updates", updates, form.values, data.dtype)
+    indices, indexing = address(name, indices, form, options)
+
+    def run(data: jax.Array, updates: jax.Array) -> jax.Array:
+        table, keeps_old = _as_table(data, form), include_self or row is UPDATE
+        if not keeps_old:
+            table = _reset(table, updates.shape, indices, indexing, row)
+        table = _primitives.scatter(
+            table, updates, indices, indexing, row, include_self=keeps_old, mark=options.is_strict
+        )
+        return table.reshape(data.shape)
+
+    if kind(data.dtype) != "key":
+        return run(data, updates)
+    indices, indexing = _with_key_axis(indices, indexing)
+    return values.on_key_data(run, data, updates)
+
+
+def _reset(
+    table: jax.Array, shape: Shape, indices: jax.Array, indexing: Indexing, row: Reduction
+) -> jax.Array:
+    """Puts the identity wherever an update lands, by a pass over the updates or over the table."""
+    layout = Layout.of(indexing, table.shape, shape, indices.shape)
+    identity = row.identity(table.dtype)
+    if layout.is_static and layout.updates <= layout.positions:
+        return _primitives.scatter(table, full(shape, identity), indices, indexing, UPDATE)
+    return jnp.where(count(indices, layout, indexing) > 0, identity, table)
+
+
+@partial(jax.jit, static_argnums=(3, 4, 5, 6), inline=True)
+def _gather(
+    data: jax.Array,
+    indices: jax.Array,
+    fill: jax.Array | None,
+    name: str,
+    form: Form,
+    options: Options,
+    constant_fill: bytes | None,
+) -> jax.Array:
+    indices, indexing = address(name, indices, form, options)
+    if fill is not None:
+        fill = values.broadcast(name, "fill_value", fill, form.values, data.dtype)
+
+    def run(data: jax.Array, fill: jax.Array | None = None) -> jax.Array:
+        shape = form.values + data.shape[rank:]
+        constant = constant_fill or default_fill(data.dtype).tobytes()
+        read = _primitives.gather(_as_table(data, form), indices, indexing, shape, constant)
+        if fill is None or not form.sizes:
+            return read
+        return jnp.where(resolve(indices, form.sizes, indexing)[1], read, fill)
+
+    rank, arrays = data.ndim, (data,) if fill is None else (data, fill)
+    if kind(data.dtype) != "key":
+        return run(*arrays)
+    indices, indexing = _with_key_axis(indices, indexing)
+    return values.on_key_data(run, *arrays)

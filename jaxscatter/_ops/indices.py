@@ -1,0 +1,114 @@
+"""Checks and conversions of indices."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import checkify
+
+from jaxscatter._dtypes import INT32_MAX
+from jaxscatter._layout import Indexing, Shape
+from jaxscatter._ops.forms import Form
+from jaxscatter._ops.options import Options
+from jaxscatter._ops.values import Array, from_python, holds_integers, is_traced
+from jaxscatter._positions import resolve
+
+
+def as_indices(name: str, argument: str, indices: Any) -> Array:
+    array = from_python(name, argument, indices)
+    if holds_integers(array):
+        return array
+    if jnp.issubdtype(array.dtype, np.integer):  # narrower than a byte
+        return array.astype(np.int8)
+    if array.size == 0 and isinstance(indices, list | tuple | range):
+        return array.astype(np.int32)
+    remedy = (
+        "jnp.nonzero() turns a mask into indices" if array.dtype == bool else "Use .astype(int)"
+    )
+    raise TypeError(f"{name}: {argument} must be integers, but has dtype {array.dtype}. {remedy}.")
+
+
+def value_range(indices: Array) -> tuple[int, int]:
+    """The least and greatest of concrete indices. Arrays on an accelerator are reduced there."""
+    if isinstance(indices, jax.Array) and not _is_on_host(indices):
+        with jax.ensure_compile_time_eval():
+            return int(indices.min()), int(indices.max())
+    host = np.asarray(indices)
+    return int(host.min()), int(host.max())
+
+
+def prepare(
+    name: str, argument: str, indices: Array, form: Form, options: Options
+) -> tuple[Array, Options]:
+    """Does what can only be done to concrete indices, before `jit` narrows or traces them.
+
+    Returns:
+      Indices that are safe to pass to `jit`, and options without any check that has been made.
+    """
+    if is_traced(indices):
+        return indices, options
+    if options.is_strict:
+        _check_range(name, argument, indices, form, options.wrap_negative_indices)
+        options = options._replace(mode="drop")
+    if indices.dtype.itemsize < 8 or (jax.config.jax_enable_x64 and indices.dtype != object):  # type: ignore[attr-defined]
+        return indices, options
+
+    host, room = np.asarray(indices), np.iinfo(jax.dtypes.canonicalize_dtype(np.int64))
+    low, high = value_range(host) if host.size else (0, 0)
+    if low < room.min or high > room.max:
+        if options.mode == "wrap":
+            host = host % np.maximum(form.limits(host.ndim), 1).astype(host.dtype)
+        else:  # the ends of the range are out of range for any axis, even after wrapping once
+            host = np.clip(host, max(low, room.min), room.max)
+    return np.asarray(host).astype(room.dtype), options
+
+
+def report_to_checkify(name: str, indices: jax.Array, sizes: Shape, indexing: Indexing) -> None:
+    if 0 in indices.shape:
+        return
+    in_range = resolve(indices, sizes, indexing)[1].ravel()
+    first = jnp.argmin(in_range)
+    checkify.debug_check(
+        in_range.all(),
+        f"{name}: index {{}} at flat position {{}} is out of range for axes of lengths {sizes}. "
+        "If it is padding, pass mode='drop'.",
+        indices.reshape(-1, len(sizes))[first],
+        first,
+    )
+
+
+def check_limits(name: str, sizes: Shape, updates: Any) -> None:
+    for what, length in (
+        *(("an indexed axis", size) for size in sizes),
+        ("an index count", updates),
+    ):
+        if isinstance(length, int) and length > INT32_MAX and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+            raise ValueError(
+                f"{name}: {what} of {length} is past the limit of 2**31 - 1 that 32-bit positions "
+                "can address. Set jax_enable_x64, or reshape the data to have shorter axes."
+            )
+
+
+def _is_on_host(array: jax.Array) -> bool:
+    return array.is_fully_addressable and next(iter(array.devices())).platform == "cpu"
+
+
+def _check_range(name: str, argument: str, indices: Array, form: Form, wraps: bool) -> None:
+    if indices.size == 0 or not all(isinstance(size, int) for size in form.sizes):
+        return
+    low, high = value_range(indices)
+    if -min(form.sizes) * wraps <= low and high < min(form.sizes):
+        return
+
+    host = np.asarray(indices)
+    limits = np.broadcast_to(form.limits(host.ndim), host.shape)
+    bad = np.asarray((host >= limits) | (host < -limits * wraps))
+    if bad.any():
+        place = tuple(map(int, np.unravel_index(bad.argmax(), host.shape)))
+        size = int(limits[place])
+        valid = f"The valid range is [{-size * wraps}, {size - 1}]" if size else "No index is valid"
+        raise IndexError(
+            f"{name}: {argument} holds {host[place]} at position {place}, which is out of range "
+            f'for an axis of length {size}. {valid}. If it is padding, pass mode="drop".'
+        )

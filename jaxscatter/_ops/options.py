@@ -1,0 +1,107 @@
+"""Keyword options: their names, their checks, and what they mean to the primitives."""
+
+import difflib
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from jaxscatter._layout import Indexing
+from jaxscatter._reductions import REDUCTIONS, Reduction
+
+Mode = Literal["strict", "drop", "fill", "clip", "wrap", "checkify", "promise_in_bounds"]
+ReductionName = Literal["update", "add", "sub", "mul", "mean", "min", "max"]
+
+_PRIMITIVE_MODES: dict[str, Literal["drop", "clip", "wrap"]] = {
+    "strict": "drop",
+    "drop": "drop",
+    "fill": "drop",
+    "clip": "clip",
+    "wrap": "wrap",
+    "checkify": "drop",
+    "promise_in_bounds": "drop",
+}
+_OTHER_SPELLINGS = {
+    "add": ("sum", "plus"),
+    "sub": ("subtract",),
+    "mul": ("prod", "product", "multiply"),
+    "mean": ("avg", "average"),
+    "min": ("amin", "minimum"),
+    "max": ("amax", "maximum"),
+    "update": ("none", "set", "assign", "replace", "overwrite"),
+}
+_SPELLINGS = {other: name for name, others in _OTHER_SPELLINGS.items() for other in (name, *others)}
+
+
+class ExecutionOptions(TypedDict, total=False):
+    deterministic: bool
+    implementation: Literal["xla", "native"] | None
+
+
+class IndexOptions(ExecutionOptions, total=False):
+    mode: Mode
+    wrap_negative_indices: bool
+    indices_are_sorted: bool
+    unique_indices: bool
+
+
+class Options(NamedTuple):
+    """Checked `IndexOptions`."""
+
+    mode: str = "strict"
+    wrap_negative_indices: bool = True
+    indices_are_sorted: bool = False
+    unique_indices: bool = False
+    deterministic: bool = False
+    implementation: str | None = None
+
+    @property
+    def is_strict(self) -> bool:
+        return self.mode in ("strict", "checkify")
+
+    def indexing(self, outer: int, inner: int) -> Indexing:
+        mode = _PRIMITIVE_MODES[self.mode]
+        return Indexing(
+            outer,
+            inner,
+            mode,
+            wrap_negative=bool(self.wrap_negative_indices),
+            unique=bool(self.unique_indices) and mode == "drop",  # the others make duplicates
+            deterministic=bool(self.deterministic),
+            implementation=self.implementation,
+        )
+
+
+def check_keywords(name: str, given: Any, allowed: Any) -> None:
+    for keyword in given:
+        if keyword not in allowed:
+            raise TypeError(f"{name}() got an unexpected keyword argument '{keyword}'")
+
+
+def parse_options(name: str, given: Any) -> Options:
+    check_keywords(name, given, Options._fields)
+    options = Options(**given)
+    if not isinstance(options.mode, str) or options.mode not in _PRIMITIVE_MODES:
+        meant = _SPELLINGS.get(str(options.mode))
+        remedy = f" To combine updates that way, pass reduction='{meant}'." if meant else ""
+        raise ValueError(
+            f"{name}: mode must be one of {_listed(_PRIMITIVE_MODES)}, but is {options.mode!r}. "
+            f"It says what an index out of range does.{remedy}"
+        )
+    if options.implementation not in (None, "xla", "native"):
+        raise ValueError(
+            f"{name}: implementation must be None, 'xla' or 'native', "
+            f"but is {options.implementation!r}."
+        )
+    return options
+
+
+def parse_reduction(name: str, reduction: object) -> Reduction:
+    if isinstance(reduction, str) and reduction in REDUCTIONS:
+        return REDUCTIONS[reduction]
+    close = difflib.get_close_matches(str(reduction).lower(), _SPELLINGS, n=1)
+    remedy = f" Did you mean '{_SPELLINGS[close[0]]}'?" if close else ""
+    raise ValueError(
+        f"{name}: reduction must be one of {_listed(REDUCTIONS)}, but is {reduction!r}.{remedy}"
+    )
+
+
+def _listed(names: Any) -> str:
+    return ", ".join(map(repr, names))

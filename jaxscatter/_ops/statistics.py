@@ -1,0 +1,176 @@
+"""How each segment statistic is computed. Padding never reaches a term, so none is masked here."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxscatter._dtypes import arithmetic_dtype, extreme, is_inexact, kind, widen
+from jaxscatter._ops.grouping import Grouping, Statistic
+from jaxscatter._positions import ordinals
+from jaxscatter._primitives import gather
+from jaxscatter._primitives.definitions import full
+from jaxscatter._reductions import ADD, MAX, MEAN, MIN, MUL, Reduction
+from jaxscatter._terms import matches
+
+_REAL = ("bool", "integer", "float")
+
+
+def _float_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype of `jnp.mean`."""
+    if is_inexact(dtype):
+        return dtype
+    return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
+
+
+def _real_dtype(dtype: np.dtype) -> np.dtype:
+    return jnp.finfo(_float_dtype(dtype)).dtype
+
+
+def _index_dtype(_: np.dtype) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(np.int64)
+
+
+def _as_float(data: jax.Array) -> jax.Array:
+    return data.astype(_float_dtype(data.dtype))
+
+
+def _mean(grouping: Grouping, data: jax.Array) -> jax.Array:
+    return grouping.reduce(_as_float(data), MEAN)
+
+
+def _place_if_winner(x: jax.Array, best: jax.Array, place: jax.Array) -> jax.Array:
+    return jnp.where(matches(x, best), place, extreme(place.dtype, highest=True))
+
+
+def _first_winner(grouping: Grouping, data: jax.Array, *, reduction: Reduction) -> jax.Array:
+    data = lax.stop_gradient(data)
+    places = full(data.shape, ordinals(grouping.layout))
+    first = grouping.reduce_term(
+        _place_if_winner,
+        ("values", data),
+        ("table", grouping.reduce(data, reduction)),
+        ("values", places),
+        dtype=places.dtype,
+        reduction=MIN,
+    )
+    return jnp.where(first == MIN.identity(first.dtype), -1, first)
+
+
+def _squared_deviation(x: jax.Array, pivot: jax.Array, offset: jax.Array) -> jax.Array:
+    deviation = (x - pivot) - offset
+    return deviation * deviation
+
+
+def _scaled_deviation(x: jax.Array, pivot: jax.Array, offset: jax.Array, t: jax.Array) -> jax.Array:
+    return 2 * ((x - pivot) - offset) * t
+
+
+@jax.custom_jvp
+def _sum_of_squares(grouping: Grouping, data: jax.Array) -> jax.Array:
+    return _squares_and_centre(grouping, data)[0]
+
+
+@_sum_of_squares.defjvp
+def _sum_of_squares_jvp(
+    primals: tuple[Grouping, jax.Array], tangents: tuple[Grouping, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    # Deviations add up to 0, so the mean's own tangent drops out, and two passes with it.
+    grouping, data = primals
+    squares, centred = _squares_and_centre(grouping, data)
+    arguments = (*centred, ("values", tangents[1]))
+    return squares, grouping.reduce_term(_scaled_deviation, *arguments, dtype=squares.dtype)
+
+
+def _squares_and_centre(grouping: Grouping, data: jax.Array) -> tuple[jax.Array, tuple]:
+    """Holds the mean as one of the segment's values plus an offset, so that nothing cancels."""
+    dtype = arithmetic_dtype(data.dtype)
+    pivoted = (("values", data), ("table", grouping.reduce(lax.stop_gradient(data), MIN)))
+    offset = grouping.reduce_term(lax.sub, *pivoted, dtype=dtype)  # type: ignore[arg-type]
+    centred = (*pivoted, ("table", offset / jnp.maximum(grouping.count(), 1).astype(dtype)))
+    return grouping.reduce_term(_squared_deviation, *centred, dtype=dtype), centred  # type: ignore
+
+
+def _variance(grouping: Grouping, data: jax.Array, ddof: float) -> jax.Array:
+    if kind(data.dtype) == "complex":
+        return _variance(grouping, data.real, ddof) + _variance(grouping, data.imag, ddof)
+    if kind(data.dtype) == "integer" and data.dtype.itemsize >= 4:
+        # Floats cannot hold large integers, but unsigned distances from the least one are exact.
+        least = gather(grouping.reduce(data, MIN), grouping.ids, grouping.indexing, data.shape)
+        data = (data - least).astype(f"u{data.dtype.itemsize}")
+    squares = _sum_of_squares(grouping, _as_float(data))
+    freedom = grouping.count().astype(squares.dtype) - ddof
+    return jnp.where(freedom > 0, squares / jnp.where(freedom > 0, freedom, 1), 0)
+
+
+def _deviation(grouping: Grouping, data: jax.Array, ddof: float) -> jax.Array:
+    variance = _variance(grouping, data, ddof)
+    flat = variance == 0  # where the root's slope is infinite
+    return jnp.where(flat, 0, jnp.sqrt(jnp.where(flat, 1, variance)))
+
+
+@jax.custom_jvp
+def _shifted(x: jax.Array, peak: jax.Array) -> jax.Array:
+    """`x - peak`, where +inf less itself is 0 and -inf less itself is -inf."""
+    level = lax.select(peak < 0, peak, jnp.zeros_like(x))
+    return lax.select((x == peak) & (x - peak != 0), level, x - peak)
+
+
+_shifted.defjvps(lambda tangent, *_: tangent, None)
+
+
+def _weight(x: jax.Array, peak: jax.Array) -> jax.Array:
+    return lax.exp(_shifted(x, peak))
+
+
+def _probability(x: jax.Array, peak: jax.Array, scale: jax.Array) -> jax.Array:
+    return _weight(x, peak) * scale
+
+
+def _log_probability(x: jax.Array, peak: jax.Array, log_total: jax.Array) -> jax.Array:
+    return _shifted(x, peak) - log_total
+
+
+def _peak_and_total(grouping: Grouping, data: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each segment's maximum, and its sum of `exp(data - maximum)`, or 1 if it has no weight."""
+    peak = grouping.reduce(lax.stop_gradient(data), MAX)
+    dtype = arithmetic_dtype(data.dtype)
+    total = grouping.reduce_term(_weight, ("values", data), ("table", peak), dtype=dtype)
+    return peak, jnp.where(total == 0, 1, total)
+
+
+def _logsumexp(grouping: Grouping, data: jax.Array) -> jax.Array:
+    peak, total = _peak_and_total(grouping, _as_float(data))
+    return widen(peak) + jnp.log(total)
+
+
+def _softmax(grouping: Grouping, data: jax.Array, *, log: bool) -> jax.Array:
+    data = _as_float(data)
+    peak, total = _peak_and_total(grouping, data)
+    return grouping.map_term(
+        _log_probability if log else _probability,
+        ("values", data),
+        ("table", peak),
+        ("table", jnp.log(total) if log else 1 / total),
+        dtype=data.dtype,
+        padding=float(extreme(data.dtype, highest=False)) if log else 0,
+    )
+
+
+SUM = Statistic("segment_sum", partial(Grouping.reduce, reduction=ADD))
+PROD = Statistic("segment_prod", partial(Grouping.reduce, reduction=MUL))
+MINIMUM = Statistic("segment_min", partial(Grouping.reduce, reduction=MIN), _REAL)
+MAXIMUM = Statistic("segment_max", partial(Grouping.reduce, reduction=MAX), _REAL)
+AVERAGE = Statistic("segment_mean", _mean, dtype=_float_dtype)
+VAR = Statistic("segment_var", _variance, dtype=_real_dtype)
+STD = Statistic("segment_std", _deviation, dtype=_real_dtype)
+COUNT = Statistic("segment_count", lambda grouping, _: grouping.count(), dtype=_index_dtype)
+ARGMIN = Statistic("segment_argmin", partial(_first_winner, reduction=MIN), _REAL, _index_dtype)
+ARGMAX = Statistic("segment_argmax", partial(_first_winner, reduction=MAX), _REAL, _index_dtype)
+LOGSUMEXP = Statistic("segment_logsumexp", _logsumexp, _REAL, _float_dtype)
+SOFTMAX = Statistic("segment_softmax", partial(_softmax, log=False), _REAL, _float_dtype, False)
+LOG_SOFTMAX = Statistic(
+    "segment_log_softmax", partial(_softmax, log=True), _REAL, _float_dtype, False
+)

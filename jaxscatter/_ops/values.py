@@ -1,0 +1,137 @@
+"""Checks and conversions of data, updates and fill values."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxscatter._dtypes import KINDS, kind
+from jaxscatter._layout import Shape
+
+Array = jax.Array | np.ndarray
+Input = jax.typing.ArrayLike | Sequence[Any]
+
+
+def is_traced(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def from_python(name: str, argument: str, x: Any) -> Array:
+    """Makes an array of a nested list, a scalar or another library's array.
+
+    Python integers keep their exact values, as objects if no dtype holds them all.
+    """
+    if isinstance(x, jax.Array):
+        return x
+    try:
+        array = np.asarray(x)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(x)
+    except ValueError as error:
+        raise ValueError(f"{name}: {argument} must be rectangular. {error}") from None
+    if _is_python(x) and array.dtype == float and np.any(abs(array) >= 2.0**63):
+        exact = np.asarray(x, object)
+        array = exact if holds_integers(exact) else array
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def holds_integers(array: Array) -> bool:
+    if array.dtype == object:
+        return all(isinstance(x, int | np.integer) for x in array.flat)  # type: ignore[union-attr]
+    return array.dtype.kind in "iu" if isinstance(array.dtype, np.dtype) else False
+
+
+def as_data(name: str, data: Any) -> Array:
+    if isinstance(data, jax.Array):
+        return data
+    array = from_python(name, "data", data)
+    if kind(array.dtype) == "other":
+        raise TypeError(f"{name}: data must be an array of numbers, but has dtype {array.dtype}.")
+    return _narrowed(name, "data", array, jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def as_dtype(name: str, argument: str, x: Any, dtype: Any) -> Array:
+    """Checks that `x` may be cast to `dtype`. Host arrays are cast here, and JAX's are not."""
+    if isinstance(x, jax.Array) and x.dtype == dtype:
+        return x
+    array = from_python(name, argument, x)
+    source, target = "integer" if holds_integers(array) else kind(array.dtype), kind(dtype)
+    if _is_python(x) and array.size == 0 and target in KINDS:
+        return array.astype(dtype)
+    if source not in KINDS or target not in KINDS or KINDS.index(source) > KINDS.index(target):
+        raise TypeError(
+            f"{name}: {argument} of dtype {array.dtype} cannot be cast to {dtype} without losing "
+            f"information. Cast {argument} or data with .astype() first."
+        )
+
+    weak = _is_python(x) or getattr(x, "weak_type", False)
+    if source == target == "integer" and not weak:
+        own, room = jnp.iinfo(jax.dtypes.canonicalize_dtype(array.dtype)), jnp.iinfo(dtype)
+        if own.min < room.min or own.max > room.max:
+            raise TypeError(
+                f"{name}: {argument} has dtype {array.dtype}, which {dtype} cannot hold. "
+                f"Cast {argument} or data with .astype() first."
+            )
+    if is_traced(array) or (isinstance(array, jax.Array) and not (weak and array.size == 1)):
+        return array
+    return _narrowed(name, argument, np.asarray(array), dtype, check_floats=weak)
+
+
+def as_fill(name: str, fill_value: Any, dtype: Any) -> Array:
+    """Like `as_dtype`, but any scalar that `dtype` holds exactly will do."""
+    if isinstance(fill_value, int | float | np.number) and kind(dtype) in ("bool", "integer"):
+        if float(np.real(fill_value)).is_integer() and np.imag(fill_value) == 0:
+            fill_value = int(np.real(fill_value))
+        if kind(dtype) == "bool" and fill_value in (0, 1):
+            fill_value = bool(fill_value)
+    return as_dtype(name, "fill_value", fill_value, dtype)
+
+
+def broadcast(name: str, argument: str, x: Array, shape: Shape, dtype: Any) -> jax.Array:
+    fits = x.ndim <= len(shape) and all(
+        own in (1, size) for own, size in zip(x.shape[::-1], shape[::-1], strict=False)
+    )
+    if not fits:
+        raise ValueError(
+            f"{name}: {argument} has shape {x.shape}, which does not broadcast to {shape}, the "
+            f"shape that the indices select. Reshape or slice {argument} to fit it."
+        )
+    return jnp.broadcast_to(x if kind(dtype) == "key" else jnp.asarray(x).astype(dtype), shape)
+
+
+def on_key_data(function: Callable[..., jax.Array], *keys: jax.Array) -> jax.Array:
+    """Applies `function` to the words of PRNG keys, which lie along one more axis."""
+    result = function(*map(jax.random.key_data, keys))
+    return jax.random.wrap_key_data(result, impl=jax.random.key_impl(keys[0]))
+
+
+def _is_python(x: Any) -> bool:
+    return isinstance(x, list | tuple | range | int | float | complex) and not isinstance(
+        x, np.generic
+    )
+
+
+def _narrowed(
+    name: str, argument: str, array: Any, dtype: np.dtype, check_floats: bool = False
+) -> Array:
+    """Casts a host array, and refuses values that do not fit."""
+    if array.dtype == dtype or is_traced(array):
+        return array
+    if kind(dtype) == "integer":
+        room = jnp.iinfo(dtype)
+        ends = (int(array.min()), int(array.max())) if array.size else ()
+        misfits = [end for end in ends if not room.min <= end <= room.max]
+        cast = array if misfits else array.astype(dtype)
+    else:
+        array = array.astype(float) if array.dtype == object else array
+        with np.errstate(over="ignore"):
+            cast = array.astype(dtype)
+        misfits = array[np.isfinite(array) & ~np.isfinite(cast)].tolist() if check_floats else []
+    if misfits:
+        raise OverflowError(
+            f"{name}: {argument} holds {misfits[0]}, which does not fit in {dtype}. Use a wider "
+            "dtype for data, with jax_enable_x64 if it needs 64 bits."
+        )
+    return cast

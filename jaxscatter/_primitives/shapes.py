@@ -1,0 +1,114 @@
+"""Shape, dtype and sharding rules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.sharding import PartitionSpec
+
+from jaxscatter._dtypes import kind
+from jaxscatter._layout import Indexing, Layout, Shape, Side
+from jaxscatter._reductions import ON_BOOL, Reduction
+
+
+def gather_shape_rule(
+    table: ShapedArray, indices: ShapedArray, *, indexing: Indexing, shape: Shape, **_: Any
+) -> ShapedArray:
+    layout = Layout.of(indexing, table.shape, shape, indices.shape)
+    _check("gather", layout, indices)
+    result = _result_type(layout, "values", [("table", table)], indices)
+    return result.update(dtype=table.dtype, weak_type=table.weak_type)
+
+
+def scatter_shape_rule(
+    table: ShapedArray,
+    updates: ShapedArray,
+    indices: ShapedArray,
+    *,
+    indexing: Indexing,
+    reduction: Reduction,
+    **_: Any,
+) -> ShapedArray:
+    _check("scatter", Layout.of(indexing, table.shape, updates.shape, indices.shape), indices)
+    if table.dtype != updates.dtype:
+        raise TypeError(f"scatter: updates are {updates.dtype}, but the table is {table.dtype}.")
+    if kind(table.dtype) not in reduction.kinds or (table.dtype == bool and reduction in ON_BOOL):
+        raise TypeError(f"scatter: reduction {reduction} is not defined for {table.dtype}.")
+    return table.update(sharding=_sharding(table.sharding.spec, [table, updates, indices]))
+
+
+def fused_shape_rule(
+    *avals: ShapedArray, sides: tuple[Side, ...], dtype: np.dtype, **params: Any
+) -> ShapedArray:
+    *arguments, indices = avals
+    layout = fused_layout(avals, sides=sides, **params)
+    _check("fused", layout, indices)
+    sided = list(zip(sides, arguments, strict=True))
+    for side, argument in sided:
+        if argument.shape != layout.shape(side):
+            raise ValueError(f"fused: {side} shapes {argument.shape}, {layout.shape(side)} differ.")
+    result = _result_type(layout, result_side(params["reduction"]), sided, indices)
+    return result.update(dtype=dtype, weak_type=False)
+
+
+def result_side(reduction: Reduction | None) -> Side:
+    return "values" if reduction is None else "table"
+
+
+def fused_layout(
+    arguments: Sequence[Any],
+    *,
+    indexing: Indexing,
+    sides: tuple[Side, ...],
+    shape: Shape,
+    reduction: Reduction | None,
+    **_: Any,
+) -> Layout:
+    shapes = {side: x.shape for side, x in zip(sides, arguments, strict=False)}
+    shapes[result_side(reduction)] = shape
+    return Layout.of(indexing, shapes["table"], shapes["values"], arguments[-1].shape)
+
+
+def _check(name: str, layout: Layout, indices: ShapedArray) -> None:
+    if not jnp.issubdtype(indices.dtype, np.integer):
+        raise TypeError(f"{name}: indices must be integers, but are {indices.dtype}.")
+    lanes = layout.outer + layout.inner
+    coordinates = len(layout.table) - lanes
+    fits = (
+        coordinates >= 1
+        and indices.shape[-1:] == (coordinates,)
+        and len(layout.indices) == len(layout.values) >= lanes
+        and all(own in (1, size) for own, size in zip(layout.indices, layout.values, strict=True))
+        and all(layout.values[axis] <= layout.table[axis] for axis in layout.lanes)
+    )
+    if not fits:
+        raise ValueError(
+            f"{name}: table {layout.table}, values {layout.values} and indices {indices.shape} do "
+            f"not fit together with {layout.outer} outer and {layout.inner} inner lane axes."
+        )
+
+
+def _result_type(
+    layout: Layout, side: Side, arguments: Sequence[tuple[Side, ShapedArray]], indices: ShapedArray
+) -> ShapedArray:
+    """Shards each axis of the result like the first argument that is sharded along it."""
+    shape = layout.shape(side)
+    spec: list[Any] = [None] * len(shape)
+    used: set[Any] = set()
+    for own_side, aval in [("values", indices), *arguments]:
+        rank = len(layout.shape(own_side))  # type: ignore[arg-type]
+        own = aval.sharding.spec.partitions[:rank]
+        for axis in range(rank) if own_side == side else layout.lanes:
+            names = set(own[axis] if isinstance(own[axis], tuple) else [own[axis]]) - {None}
+            if spec[axis] is None and aval.shape[:rank][axis] == shape[axis] and not names & used:
+                spec[axis] = own[axis]
+                used |= names
+    avals = [aval for _, aval in arguments]
+    return avals[0].update(shape=shape, sharding=_sharding(PartitionSpec(*spec), [*avals, indices]))
+
+
+def _sharding(spec: PartitionSpec, avals: Sequence[ShapedArray]) -> Any:
+    on_mesh = (aval.sharding for aval in avals if not aval.sharding.mesh.empty)
+    return next(on_mesh, avals[0].sharding).update(spec=spec)

@@ -1,0 +1,55 @@
+"""The table of reductions."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxscatter._dtypes import KINDS, extreme
+
+_NUMBERS = ("integer", "float", "complex")
+_ORDERED = ("bool", "integer", "float")
+_zero = partial(np.array, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduction:
+    """How an update is folded into the value at its position.
+
+    Attributes:
+      combine: the new value from the old one and an update. The CPU kernels are built from it.
+      scatter: the `lax` scatter that applies `combine`.
+      identity: the old value that has no effect on the result.
+      kinds: the kinds of dtype that it accepts.
+      merge: joins the results of two batches of updates, if the updates may be split that way.
+      rounds: whether float results depend on the precision and order of accumulation.
+      sums: whether rounding error grows with the number of updates until they are lost.
+    """
+
+    name: str
+    combine: Callable[[jax.Array, jax.Array], jax.Array]
+    scatter: Callable[..., jax.Array]
+    identity: Callable[[np.dtype], np.ndarray]
+    kinds: tuple[str, ...]
+    merge: Callable[[jax.Array, jax.Array], jax.Array] | None = None
+    rounds: bool = False
+    sums: bool = False
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+UPDATE = Reduction("update", lambda _, new: new, lax.scatter, _zero, (*KINDS, "key"))
+ADD = Reduction("add", lax.add, lax.scatter_add, _zero, KINDS, lax.add, rounds=True, sums=True)
+SUB = dataclasses.replace(ADD, name="sub", combine=lax.sub, scatter=lax.scatter_sub, kinds=_NUMBERS)
+MEAN = dataclasses.replace(ADD, name="mean", kinds=_NUMBERS)
+# Partial products are never merged: one could overflow and meet another's zero.
+MUL = Reduction("mul", lax.mul, lax.scatter_mul, partial(np.array, 1), KINDS, rounds=True)
+MIN = Reduction("min", lax.min, lax.scatter_min, partial(extreme, highest=True), _ORDERED, lax.min)
+MAX = Reduction("max", lax.max, lax.scatter_max, partial(extreme, highest=False), _ORDERED, lax.max)
+
+REDUCTIONS = {row.name: row for row in (UPDATE, ADD, SUB, MUL, MEAN, MIN, MAX)}
+ON_BOOL = {ADD: MAX, MUL: MIN}
