@@ -8,7 +8,7 @@ import jax
 from llvmlite import ir
 
 from jaxscatter._cpu.arithmetic import Arithmetic
-from jaxscatter._cpu.formats import BUFFER, RING, SLAB
+from jaxscatter._cpu.formats import BUFFER, SLAB
 from jaxscatter._cpu.kernel import Access, Kernel
 
 ENTRY = "entry"
@@ -22,12 +22,16 @@ _RUNS_AHEAD = 8
 
 def loop_names(kernel: Kernel) -> tuple[str, ...]:
     """The functions of `loops` that the kernel's module must be linked with."""
-    return ("owned" if kernel.owned else "direct", "locate")
+    return ("owned", "locate", "candidates", "owner_of") if kernel.owned else ("direct", "locate")
 
 
 def declare(module: ir.Module, name: str, arguments: list[ir.Value], result: Any = WORD) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return module.globals.get(name) or ir.Function(module, signature, name)
+
+
+def _owner_of(module: ir.Module) -> ir.Value:
+    return declare(module, "owner_of", [POINTER(None), WORD(0)]).ptrtoint(WORD)
 
 
 def emit(kernel: Kernel) -> str:
@@ -50,7 +54,8 @@ def emit(kernel: Kernel) -> str:
         define(_Operation.read_index)
     find, apply, prefetch = map(define, (_Operation.find, _Operation.apply, _Operation.prefetch))
     if kernel.owned:
-        operations = [builder.alloca(WORD, 2 * RING), find, apply, prefetch]
+        ring = builder.alloca(WORD, 2 * kernel.lookahead)
+        operations = [ring, find, apply, prefetch, define(_Operation.screen), _owner_of(module)]
     else:
         operations = [find, apply, define(_Operation.miss), prefetch]
         operations.append(define(_Operation.prefetch_run))
@@ -77,10 +82,12 @@ class _Operation:
     def find(self) -> ir.Value | None:
         if not self.kernel.coordinates:
             return None
-        read_index = self.module.get_global("read_index").ptrtoint(WORD)
         signed = WORD(int(self.kernel.buffers[-1].dtype.kind == "i"))
-        arguments = [self.slab, *self.counters, read_index, WORD(self.kernel.coordinates), signed]
-        return self.builder.call(declare(self.module, "locate", arguments), arguments)
+        return self._call("locate", *self._index_reader(), signed)
+
+    def screen(self) -> ir.Value:
+        owner = self.position
+        return self._call("candidates", owner, *self._index_reader(), _owner_of(self.module))
 
     def apply(self) -> None:
         if self.kernel.body is None:
@@ -119,6 +126,13 @@ class _Operation:
                 length = self.builder.mul(self._word(SLAB.inner), self._field(number, BUFFER.inner))
                 self._prefetch_lines(self._address(number), length)
 
+    def _index_reader(self) -> tuple[ir.Value, ir.Value]:
+        return self.module.get_global("read_index").ptrtoint(WORD), WORD(self.kernel.coordinates)
+
+    def _call(self, name: str, *extra: ir.Value) -> ir.Value:
+        arguments = [self.slab, *self.counters, *extra]
+        return self.builder.call(declare(self.module, name, arguments), arguments)
+
     def _word_address(self, offset: int) -> ir.Value:
         return self._offset(self.slab, WORD(offset), 8)
 
@@ -127,6 +141,10 @@ class _Operation:
 
     def _field(self, number: int, field: int) -> ir.Value:
         number %= len(self.kernel.buffers)
+        access = self.kernel.buffers[number]
+        known = {BUFFER.inner: access.inner_step, BUFFER.position: access.position_step}.get(field)
+        if known is not None:
+            return WORD(known)
         return self._word(SLAB.sizes + self.kernel.coordinates + len(BUFFER) * number + field)
 
     def _width(self) -> ir.Value:

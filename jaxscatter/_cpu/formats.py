@@ -31,5 +31,3 @@ MODE = words("Mode", "drop clip wrap")
 
 # Addresses that are known only once the code is loaded. `loops` has one entry for each nest.
 LINKS = words("Links", "work run_task allocate release advise out_of_memory loops")
-
-RING = 1024  # entries in the queue of `loops.owned`

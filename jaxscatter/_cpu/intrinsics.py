@@ -82,6 +82,16 @@ def fetch_add(_: Any, pointer: Any, offset: Any, amount: Any) -> Any:
 
 
 @intrinsic
+def lowest_bit(_: Any, word: Any) -> Any:
+    """The place of the lowest set bit in a word that has one."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], cgutils.true_bit)
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
 def rarely(_: Any, condition: Any) -> Any:
     """Keeps the code that depends on `condition` off the hot path."""
 

@@ -1,4 +1,4 @@
-"""What a compiled loop is specialised on. Sizes and strides are not: they come with the plan."""
+"""What a compiled loop is specialised on. Sizes and most strides come with the plan instead."""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,12 +15,15 @@ class Access:
     Attributes:
       indexed: whether the buffer is a table, which is offset by the position.
       repeats: whether one element stands for the whole row.
+      inner_step, position_step: the bytes to the next value and position, if they are built in.
       prefetch: "row" fetches the row of a later value, and "run" all of a later inner loop.
     """
 
     dtype: np.dtype
     indexed: bool
     repeats: bool = False
+    inner_step: int | None = None
+    position_step: int | None = None
     prefetch: Literal["row", "run"] | None = None
 
 
@@ -34,7 +37,7 @@ class Kernel:
       width: the length of a row, or `None` to take it from the slab.
       fills: whether an index out of range writes the fill value to the output.
       owned: whether the loop visits only its task's share of the positions.
-      lookahead: how many values ahead rows are prefetched.
+      lookahead: how many values ahead rows are prefetched: a power of two.
     """
 
     body: Callable[..., jax.Array] | None

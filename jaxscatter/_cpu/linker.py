@@ -112,7 +112,8 @@ def _numba_ir(module: str, name: str) -> str:
             for argument in inspect.signature(function).parameters
         ]
         compiled = numba.cfunc(numba.int64(*arguments), error_model="numpy")(function)
-        parsed = _parse(compiled.inspect_llvm())
+        # Numba forbids inlining a function into its C wrapper, and so into anything else.
+        parsed = _parse(compiled.inspect_llvm().replace(" noinline ", " alwaysinline "))
         parsed.get_function(compiled.native_name).name = name
         return str(parsed).encode()
 
@@ -131,7 +132,6 @@ def _compile(sources: Sequence[str], entry: str) -> bytes:
     for variable in module.global_variables:
         variable.linkage = "internal"
     options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_vectorization = options.slp_vectorization = False  # rows are vectors already
     passes = llvm.create_pass_builder(_machine(), options)
     passes.getModulePassManager().run(module, passes)
     return _machine().emit_object(module)

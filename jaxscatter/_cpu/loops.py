@@ -9,10 +9,11 @@ from typing import Any
 
 from numba import int64, uint64
 
-from jaxscatter._cpu.formats import MODE, RING, SLAB
-from jaxscatter._cpu.intrinsics import call, rarely
+from jaxscatter._cpu.formats import MODE, SLAB
+from jaxscatter._cpu.intrinsics import call, lowest_bit, rarely
 
 _GOLDEN_RATIO = 0x9E3779B1  # of 2**32: multiplying by it spreads neighbours evenly
+_LOW_HALF = 0xFFFFFFFF
 
 
 def locate(slab: Any, a: int, b: int, c: int, read_index: int, rank: int, signed: int) -> int:
@@ -56,35 +57,69 @@ def direct(
     return lost
 
 
-def owned(slab: Any, ring: Any, find: int, apply: int, prefetch: int, lookahead: int) -> int:
+def owner_of(slab: Any, position: int) -> int:
+    """Deals blocks of positions to the tasks by a hash, which balances sorted and skewed indices."""
+    block = position >> slab[SLAB.owner_shift] & _LOW_HALF
+    return (block * _GOLDEN_RATIO & _LOW_HALF) * (slab[SLAB.owners] & _LOW_HALF) >> 32
+
+
+def candidates(
+    slab: Any, a: int, b: int, first: int, owner: int, read_index: int, rank: int, owner_of: int
+) -> int:
+    """A bit for each of the next 64 values that `owner` has to look at.
+
+    This has no branch, since none could be predicted, and LLVM vectorises it.
+    """
+    bits = 0
+    for offset in range(min(64, slab[SLAB.inner] - first)):
+        position, unusual = 0, False
+        for axis in range(rank):
+            size, index = (
+                slab[SLAB.sizes + axis],
+                call(read_index, slab, a, b, first + offset, axis),
+            )
+            unusual |= uint64(index) >= uint64(size)
+            position = position * size + index
+        bits |= (unusual | (call(owner_of, slab, position) == owner)) << offset
+    return bits
+
+
+def owned(
+    slab: Any,
+    ring: Any,
+    find: int,
+    apply: int,
+    prefetch: int,
+    screen: int,
+    owner_of: int,
+    lookahead: int,
+) -> int:
     """Visits, in order, the values that land on this task's share of the positions.
 
-    Blocks of positions are dealt to the tasks by a hash, which balances sorted and skewed indices.
-    A task's own values are queued without a branch, since that branch could not be predicted. Only
-    the owner of position 0 reports an index out of range, because it alone may write the mark.
+    Each waits in `ring` while its rows are prefetched. Only the owner of position 0 reports an
+    index out of range, because it alone may write the mark.
     """
     lost = 0
-    inner, owners, shift = slab[SLAB.inner], slab[SLAB.owners], slab[SLAB.owner_shift]
-    owner = slab[SLAB.task] % owners
+    owner = slab[SLAB.task] % slab[SLAB.owners]
     for a in range(slab[SLAB.outer]):
         for b in range(slab[SLAB.middle]):
-            start = head = tail = 0
-            while start < inner:
-                stop = min(start + RING // 2, inner)
-                for c in range(start, stop):
+            queued = 0
+            for block in range((slab[SLAB.inner] + 63) >> 6):
+                bits = call(screen, slab, a, b, block << 6, owner)
+                while bits:
+                    c = (block << 6) + lowest_bit(bits)
+                    bits = int64(uint64(bits) & (uint64(bits) - uint64(1)))
                     position = call(find, slab, a, b, c, 0)
-                    if rarely(position < 0):
-                        lost = 1
+                    if rarely(position < 0 or call(owner_of, slab, position) != owner):
+                        lost |= position < 0
                         continue
-                    ring[head & (RING - 1)] = c
-                    ring[RING + (head & (RING - 1))] = position
-                    share = ((position >> shift) * _GOLDEN_RATIO & 0xFFFFFFFF) * owners >> 32
-                    head += share == owner
-                start = stop
-                while tail < (head if stop == inner else head - lookahead):
-                    later = min(tail + lookahead, head - 1) & (RING - 1)
-                    call(prefetch, slab, a, b, ring[later], ring[RING + later])
-                    now = tail & (RING - 1)
-                    call(apply, slab, a, b, ring[now], ring[RING + now])
-                    tail += 1
+                    call(prefetch, slab, a, b, c, position)
+                    place = queued & (lookahead - 1)
+                    if queued >= lookahead:
+                        call(apply, slab, a, b, ring[2 * place], ring[2 * place + 1])
+                    ring[2 * place], ring[2 * place + 1] = c, position
+                    queued += 1
+            for waiting in range(max(0, queued - lookahead), queued):
+                place = waiting & (lookahead - 1)
+                call(apply, slab, a, b, ring[2 * place], ring[2 * place + 1])
     return lost if owner == 0 else 0

@@ -125,11 +125,18 @@ class Nest:
         axes = [Axis(1, {})] * (SLAB_RANK - len(axes)) + axes
         *counted, row = axes[-SLAB_RANK:]
 
+        def built_in(step: int, buffer: Buffer) -> int | None:
+            """On single elements, address arithmetic is most of the work."""
+            usual = (0, buffer.dtype.itemsize * (len(sizes) if buffer is indices else 1))
+            return step if (row.size == 1 or buffer is indices) and step in usual else None
+
         accesses = tuple(
             Access(
                 buffer.dtype,
                 indexed=buffer in position.steps,
                 repeats=row.size > 1 and row.step(buffer) == 0,
+                inner_step=built_in(counted[-1].step(buffer), buffer),
+                position_step=built_in(position.step(buffer), buffer),
                 prefetch=self.prefetch.get(buffer),
             )
             for buffer in buffers

@@ -109,7 +109,7 @@ def plan_scatter(call: Call, copies: int, start: Buffer | None) -> tuple[Plan, b
     """
     layout = call.layout
     table = Buffer(RESULT, call.dtype, layout.table)
-    result = Buffer(RESULT, call.dtype, (copies, *layout.table))
+    result = table if copies == 1 else Buffer(RESULT, call.dtype, (copies, *layout.table))
     if copies > 1 or not layout.covers_table:
         start = None
     space = _Space(call, ("table", table), start)
@@ -274,4 +274,4 @@ class _Space:
 
     @property
     def _lookahead(self) -> int:
-        return 32 if self.row_bytes <= _LINE else 16 if self.row_bytes <= 4 * _LINE else 8
+        return 128 if self.row_bytes < _LINE else 32 if self.row_bytes <= 4 * _LINE else 8

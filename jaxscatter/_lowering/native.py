@@ -83,10 +83,10 @@ def scatter(
     old = None if writable else _buffer(len(arrays), start)
     plan, loads_start = schedule.plan_scatter(call, copies, old)
     if loads_start:
-        return launch(plan, [*arrays, start], in_place=False).reshape(layout.table)
+        return launch(plan, [*arrays, start], in_place=False)
     if copies == 1 or merge is None:
         table = start if writable else _copy(start, layout.table, dtype)
-        return launch(plan, [*arrays, table[None]], in_place=True).reshape(layout.table)
+        return launch(plan, [*arrays, table], in_place=True)
 
     identity = body.reduction.identity(dtype)
     if body.reduction.sums and is_inexact(dtype):

@@ -1,0 +1,122 @@
+"""The Reductions family: segment statistics beside their usual recipes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+
+import jaxscatter as js
+from benchmarks.harness import JAX, OURS, Case, jitted, tensor
+from benchmarks.inputs import Inputs
+from benchmarks.kernels import Cases, torch_with_backward, with_backward
+
+
+class Recipes:
+    """The statistics from a peer's own operations, in the spelling of `library`."""
+
+    def __init__(self, library: Any, reduce: Callable[..., Any], ids: Any, constant: Callable):
+        self.library, self.reduce, self.ids, self.constant = library, reduce, ids, constant
+
+    def mean(self, x: Any) -> Any:
+        return self.reduce(x, "sum") / self.reduce(self.library.ones_like(x[:, :1]), "sum").clip(1)
+
+    def max(self, x: Any) -> Any:
+        return self.reduce(x, "max")
+
+    def prod(self, x: Any) -> Any:
+        return self.reduce(x, "prod")
+
+    def update(self, x: Any) -> Any:
+        return self.reduce(x, "update")
+
+    def argmax(self, x: Any) -> Any:
+        places = self.library.arange(len(x), dtype=self.library.int32)[:, None]
+        first = self.reduce(self.library.where(x == self.max(x)[self.ids], places, len(x)), "min")
+        return self.library.where(first < len(x), first, -1)
+
+    def std(self, x: Any) -> Any:
+        return self.library.sqrt(self.mean((x - self.mean(x)[self.ids]) ** 2) + 1e-30)
+
+    def _exponentials(self, x: Any) -> tuple[Any, Any, Any]:
+        peak = self.max(self.constant(x))
+        weights = self.library.exp(x - peak[self.ids])
+        return peak, weights, self.reduce(weights, "sum")
+
+    def softmax(self, x: Any) -> Any:
+        _, weights, total = self._exponentials(x)
+        return weights / total[self.ids]
+
+    def logsumexp(self, x: Any) -> Any:
+        peak, _, total = self._exponentials(x)
+        return peak + self.library.log(total)
+
+
+def jax_recipes(ids: jax.Array, length: int) -> Recipes:
+    def reduce(x: jax.Array, name: str) -> jax.Array:
+        if name == "update":
+            return jnp.zeros((length, x.shape[1])).at[ids].set(x)
+        return getattr(jax.ops, f"segment_{name}")(x, ids, length)
+
+    return Recipes(jnp, reduce, ids, jax.lax.stop_gradient)
+
+
+def _torch_recipes(ids: torch.Tensor, length: int, by_rows: bool) -> Recipes:
+    starts = {"sum": 0, "prod": 1, "max": -torch.inf, "min": 2**31 - 1, "update": 0}
+
+    def reduce(x: torch.Tensor, name: str) -> torch.Tensor:
+        table, expanded = x.new_full((length, x.shape[1]), starts[name]), ids[:, None].expand_as(x)
+        if name == "update":
+            return table.index_copy_(0, ids, x) if by_rows else table.scatter_(0, expanded, x)
+        if name == "sum" and by_rows:
+            return table.index_add_(0, ids, x)
+        return table.scatter_reduce_(0, expanded, x, f"a{name}" if name in ("min", "max") else name)
+
+    return Recipes(torch, reduce, ids, torch.Tensor.detach)
+
+
+def _statistic(inputs: Inputs, name: str, sizes: tuple[int, ...], backward: bool) -> Case:
+    count, width, length = sizes
+    x, ids = inputs.values((count, width)), inputs.indices((count,), length)
+    if name == "prod":
+        x = 1 + x / 1000
+
+    def ours(x: jax.Array, ids: jax.Array) -> jax.Array:
+        if name == "update":
+            return js.scatter_slices(jnp.zeros((length, width)), ids, x)
+        return getattr(js, f"segment_{name}")(x, ids, length)
+
+    functions = {OURS: ours, JAX: lambda x, ids: getattr(jax_recipes(ids, length), name)(x)}
+    in_torch = {
+        f"torch/{by_rows}": getattr(_torch_recipes(tensor(ids).long(), length, by_rows), name)
+        for by_rows in ((False,) if name in ("max", "prod", "argmax") else (False, True))
+    }
+    rows = count if name == "softmax" else length
+    traffic = (x.nbytes + 4 * rows * width + ids.nbytes) * (1 + backward)
+    if name == "update":
+        traffic = 8 * length * width + ids.nbytes
+    if not backward:
+        contestants = {peer: jitted(function, x, ids) for peer, function in functions.items()}
+        t = tensor(x)
+        return Case(contestants | {peer: partial(f, t) for peer, f in in_torch.items()}, traffic)
+
+    cotangent = inputs.values((rows, width))
+    if name == "prod":  # JAX has no derivative for it
+        del functions[JAX]
+    contestants = {
+        peer: jitted(with_backward(f), cotangent, x, ids) for peer, f in functions.items()
+    }
+    contestants |= {peer: torch_with_backward(f, cotangent, x) for peer, f in in_torch.items()}
+    return Case(contestants, traffic)
+
+
+def reductions(inputs: Inputs) -> Cases:
+    for name in ("mean", "max", "argmax", "prod", "std", "update", "softmax", "logsumexp"):
+        width = 8 if name in ("softmax", "logsumexp") else 64
+        sizes = inputs.vary(int(1_000_000 * inputs.scale), width, 100_000)
+        where = "{}x{} / {}".format(*sizes)
+        yield f"{name} {where}", partial(_statistic, inputs, name, sizes, False)
+        if name not in ("argmax", "update"):  # PyTorch's gradient of an update is wrong
+            yield f"{name}+backward {where}", partial(_statistic, inputs, name, sizes, True)
