@@ -37,7 +37,7 @@ def target_name(kernels: tuple[Kernel, ...]) -> str:
     JAX's persistent compilation cache finds targets by name, so the name is a hash of the code.
     """
     with _lock:
-        return _register(tuple(_load_kernel(kernel) for kernel in kernels))
+        return _register(tuple(load_kernel(kernel) for kernel in kernels))
 
 
 def links(loops: Sequence[int]) -> list[int]:
@@ -85,7 +85,7 @@ def load_driver(function: str) -> int:
 
 
 @functools.cache
-def _load_kernel(kernel: Kernel) -> tuple[str, int]:
+def load_kernel(kernel: Kernel) -> tuple[str, int]:
     return _load_source(codegen.emit(kernel), codegen.loop_names(kernel))
 
 

@@ -31,7 +31,7 @@ UPDATES_PER_COPY = 8  # for each position, which bounds the cost of clearing and
 MOST_COPIES = 16
 ROW_BLOCK_BYTES = 8 << 10
 OWNED_BLOCK_BYTES = 512
-_LINE = 64
+LINE = 64
 _BATCHES_PER_THREAD = 8
 
 
@@ -136,11 +136,11 @@ def plan_scatter(call: Call, copies: int, start: Buffer | None) -> tuple[Plan, b
         tasks.cut(longest, -(-longest.size // copies))
         longest.jumps[table] = table.nbytes
     else:
-        granule = ROW_BLOCK_BYTES if space.has_rows else 2 * _LINE
+        granule = ROW_BLOCK_BYTES if space.has_rows else 2 * LINE
         granules = [-(-granule // axis.step(table)) for axis in space.inner]
         tasks.split(space.inner, min(work, thread_count()), granules)
         owners = min(work, thread_count()) // tasks.count
-        if owners > 1 and (space.row_bytes >= _LINE or space.table_bytes > CACHED_BYTES):
+        if owners > 1 and (space.row_bytes >= LINE or space.table_bytes > CACHED_BYTES):
             tasks.share(owners)
             start, options = None, space.owning(owners)
     loads = [space.copy(table, start)] if start else []
@@ -236,7 +236,7 @@ class _Space:
         layout, itemsize = self.call.layout, table.dtype.itemsize
         if not self.inner or self.has_rows or self.inner[-1].step(table) != itemsize:
             return None
-        columns, line = self.inner[-1], max(1, _LINE // itemsize)
+        columns, line = self.inner[-1], max(1, LINE // itemsize)
         width = max(line, TILE_BYTES // (layout.positions * itemsize) // line * line)
         tile = Buffer(TILE, table.dtype, (layout.positions, width))
         if (
@@ -263,7 +263,7 @@ class _Space:
 
     def owning(self, owners: int) -> dict[str, object]:
         position_bytes = max(1, self.position.step(self.tables[0]))
-        streamed = self.row_bytes < _LINE  # then the hardware sees the values as a stream
+        streamed = self.row_bytes < LINE  # then the hardware sees the values as a stream
         moving = [x for x in self.buffers if any(axis.step(x) for axis in self.updates)]
         return {
             "owners": owners,
@@ -274,4 +274,4 @@ class _Space:
 
     @property
     def _lookahead(self) -> int:
-        return 128 if self.row_bytes < _LINE else 32 if self.row_bytes <= 4 * _LINE else 8
+        return 128 if self.row_bytes < LINE else 32 if self.row_bytes <= 4 * LINE else 8

@@ -1,0 +1,177 @@
+"""Random calls of the scatters and gathers, and their check against the reference loops."""
+
+import dataclasses
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxscatter as js
+from tests import reference
+from tests.support import REDUCTIONS, assert_close
+
+FORMS = ("elements", "slices", "nd")
+MODES = ("strict", "drop", "fill", "clip", "wrap", "checkify", "promise_in_bounds")
+INDEX_DTYPES = tuple(np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8))
+FLOATS = (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.bfloat16, "f2", "f4", "f8")
+DTYPES = (*map(np.dtype, (*FLOATS, "?", "c8", "c16")), *INDEX_DTYPES)
+
+
+def allows(operation, dtype):
+    refused = {"b": ("sub", "mean"), "c": ("min", "max")}
+    return operation not in refused.get(np.dtype(dtype).kind, ())
+
+
+def _pick(random, choices):
+    return choices[random.integers(len(choices))]
+
+
+@dataclasses.dataclass
+class Problem:
+    """A call's static part. `operation` is "gather" or a reduction."""
+
+    form: str
+    operation: str
+    dtype: np.dtype
+    index_dtype: np.dtype
+    shape: tuple
+    index_shape: tuple
+    axes: dict
+    options: dict
+    promises: dict
+    broadcast: float = (
+        0  # the chance that an argument's axis is a broadcast made inside the program
+    )
+
+    @classmethod
+    def draw(cls, random, *, form=None, operation=None, dtype=None, rank=None, budget=400):
+        form = form or _pick(random, FORMS)
+        operation = operation or _pick(random, ("gather", "gather", *REDUCTIONS))
+        if dtype is None:
+            dtype = _pick(random, [d for d in ("f4",) * 6 + DTYPES if allows(operation, d)])
+        rank = rank or int(_pick(random, (1, 1, 2, 2, 2, 3, 3, 4, 5, 6)))
+
+        def sizes(count, room):
+            drawn = []
+            for _ in range(count):
+                size = _pick(random, (1, 1, 2, 2, 3, 3, 4, 5, 7, 16, 17, 33, 70, 150))
+                drawn.append(min(size, max(1, room // max(1, math.prod(drawn)))))
+            return tuple(
+                0 if random.random() < 0.015 else int(n) for n in random.permutation(drawn)
+            )
+
+        shape, axis = sizes(rank, budget), int(random.integers(-rank, rank))
+        axes, room = {"axis": axis}, 4 * budget * max(1, shape[axis]) // max(1, math.prod(shape))
+        if form == "elements":
+            index_shape = [
+                n if random.random() < 0.8 else min(n, _pick(random, (1, 2))) for n in shape
+            ]
+            (index_shape[axis],) = sizes(1, room)
+        elif form == "slices":
+            index_shape = sizes(_pick(random, (0, 1, 1, 1, 2, 3)), room)
+        else:
+            batch = int(random.integers(0, rank)) if random.random() < 0.4 else 0
+            length = int(random.integers(0, rank - batch + 1))
+            room = 4 * budget // max(1, math.prod(shape[:batch] + shape[batch + length :]))
+            index_shape = [*shape[:batch], *sizes(_pick(random, (0, 1, 1, 2)), room)]
+            axes = {"batch_dims": batch, "index_axis": _pick(random, (-1, -1, 0))}
+            index_shape.insert(len(index_shape) if axes["index_axis"] else 0, length)
+
+        options = {"mode": _pick(random, MODES), "wrap_negative_indices": random.random() < 0.7}
+        if operation != "gather":
+            options["reduction"] = operation
+            options["include_self"] = operation == "sub" or random.random() < 0.6
+        elif random.random() < 0.3:
+            options["fill_value"] = 1
+        promises = {
+            "indices_are_sorted": random.random() < 0.2,
+            "unique_indices": random.random() < 0.1,
+            "deterministic": random.random() < 0.1,
+        }
+        dtypes = np.dtype(dtype), _pick(random, INDEX_DTYPES)
+        shapes = shape, tuple(index_shape)
+        return cls(form, operation, *dtypes, *shapes, axes, options, promises, random.random() / 4)
+
+    def values(self, random, shape):
+        """Values whose sums and products are exact in any order, and the dtype's special ones."""
+        if self.dtype.kind in "iu":
+            info = np.iinfo(self.dtype)
+            return random.integers(info.min, info.max, shape, self.dtype, endpoint=True)
+        if self.dtype.kind == "b":
+            return np.asarray(random.random(shape) < 0.5)
+        if self.operation == "mul":
+            values = random.choice([1, -1, 2, 0.5, 0], shape, p=[0.45, 0.44, 0.05, 0.05, 0.01])
+        else:
+            values = random.integers(-8, 9, shape) / 4
+        if self.dtype.kind == "c":
+            return np.asarray(values * random.choice([1, 1j, -1j], shape), self.dtype)
+        special = random.choice(
+            [np.nan, np.inf, -np.inf][: 3 if self.dtype.itemsize > 1 else 1], shape
+        )
+        rate = _pick(random, (0, 0, 0.03))
+        return np.where(random.random(shape) < rate, special, values).astype(self.dtype)
+
+    def indices(self, random):
+        info, shape = np.iinfo(self.index_dtype), self.index_shape
+        if self.form == "nd":
+            along = self.axes["index_axis"] % len(shape)
+            sizes = self.shape[self.axes["batch_dims"] :][: shape[along]]
+            sizes = np.reshape(sizes, [-1 if axis == along else 1 for axis in range(len(shape))])
+        else:
+            sizes = np.array(self.shape[self.axes["axis"]])
+        sizes = np.broadcast_to(sizes.astype(int), shape)
+        indices = np.asarray(random.random(shape) * sizes).astype(int).astype(object)
+        rate = _pick(random, (0, 0.02, 0.3))
+        for at in np.argwhere(random.random(shape) < rate):
+            n, own = int(sizes[tuple(at)]), indices[tuple(at)]
+            wild = (own - n, own - n, -1, n, -n - 1, 2 * n + 1, info.min, info.max, info.max - own)
+            indices[tuple(at)] = _pick(random, (*wild, 2**31 + own, 2**32 + own, own - 2**32))
+        return np.array(np.clip(indices, info.min, info.max), self.index_dtype)
+
+    def checker(self, random, implementations):
+        """A function that draws inputs and checks each implementation on them. Needs x64."""
+        value_shape, _ = reference.addresses(
+            self.form, self.shape, np.zeros(self.index_shape, int), **self.axes
+        )
+        shapes = [self.shape, self.index_shape, value_shape][: 2 + (self.operation != "gather")]
+        repeated = [
+            tuple(slice(1 if random.random() < self.broadcast else None) for _ in shape)
+            for shape in shapes
+        ]
+        kind = "gather" if self.operation == "gather" else "scatter"
+        function = partial(getattr(js, f"{kind}_{self.form}"), **self.axes, **self.options)
+
+        def call(implementation, *arguments):
+            arguments = map(jnp.broadcast_to, arguments, shapes)
+            return function(*arguments, implementation=implementation, **self.promises)
+
+        compiled = {each: jax.jit(partial(call, each)) for each in implementations}
+
+        def check():
+            drawn = self.values(random, self.shape), self.indices(random)
+            drawn += (self.values(random, value_shape),)
+            arguments = [np.array(x[part]) for x, part in zip(drawn, repeated, strict=False)]
+            whole = list(map(np.broadcast_to, arguments, shapes))
+            expected = getattr(reference, kind)(self.form, *whole, **self.axes, **self.options)
+            specified = self._is_specified(whole[1])
+            before = [x.tobytes() for x in arguments]
+            for implementation, run in compiled.items():
+                actual = np.asarray(run(*arguments))
+                assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+                if specified:
+                    assert_close(actual, expected, message=f"{implementation}: {self}")
+            assert before == [x.tobytes() for x in arguments]
+
+        return check
+
+    def _is_specified(self, indices):
+        """Whether the call keeps its promises. If not, it only has to be safe."""
+        _, places = reference.addresses(self.form, self.shape, indices, **self.axes)
+        mode, wraps = self.options["mode"], self.options["wrap_negative_indices"]
+        targets = [reference.position(place, self.shape, mode, wraps) for place in places]
+        kept = [target for target in targets if target is not None]
+        if mode == "promise_in_bounds" and len(kept) < len(targets):
+            return False
+        return not self.promises["unique_indices"] or len(set(kept)) == len(kept)

@@ -1,0 +1,68 @@
+"""Helpers that several test modules share."""
+
+import os
+import pathlib
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+
+IMPLEMENTATIONS = ("xla", "native")
+REDUCTIONS = ("update", "add", "sub", "mul", "mean", "min", "max")
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+def on_both(**axes):
+    """Runs a test on each implementation, for every combination of `axes`."""
+    return parameterized.product(implementation=IMPLEMENTATIONS, **axes)
+
+
+def assert_close(actual, expected, tolerance=None, message=""):
+    """Integers must be equal, and floats within a few roundings of the actual dtype."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape, message
+    if not jnp.issubdtype(actual.dtype, np.inexact):
+        np.testing.assert_array_equal(actual, expected, message)
+        return
+    if tolerance is None:
+        tolerance = float(jnp.finfo(actual.dtype).eps) * (1 if actual.itemsize < 4 else 32)
+    wide = complex if "c" in (actual.dtype.kind, expected.dtype.kind) else float
+    actual, expected = actual.astype(wide), expected.astype(wide)
+    if wide is complex:  # which part of a complex number is infinite or NaN is not specified
+        actual, expected = (np.where(np.isfinite(x), x, np.nan) for x in (actual, expected))
+    np.testing.assert_allclose(actual, expected, tolerance, tolerance, err_msg=message)
+
+
+def assert_trees_close(actual, expected, tolerance=None):
+    jax.tree.map(lambda a, b: assert_close(a, b, tolerance), actual, expected)
+
+
+def lowered_text(function, *arguments, platform="cpu"):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+
+
+def uses_kernel(text):
+    return "custom_call @jaxscatter_" in text
+
+
+def start_python(*arguments, **environment):
+    return subprocess.Popen(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env={**os.environ, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def output_of(process):
+    try:
+        output, errors = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return output

@@ -1,0 +1,274 @@
+"""Compositions with vmap, scan, checkpoint, export, checkify and sharding."""
+
+import itertools
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+from jax.experimental import checkify
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import jaxscatter as js
+from jaxscatter._layout import Indexing
+from jaxscatter._primitives import gather, scatter
+from jaxscatter._reductions import ADD
+from tests import reference
+from tests.problems import FORMS
+from tests.support import (
+    REDUCTIONS,
+    assert_close,
+    assert_trees_close,
+    lowered_text,
+    on_both,
+    uses_kernel,
+)
+
+SHAPES = {  # of the indices and the values, for data of shape (2, 4, 3)
+    "elements": ((2, 5, 2), (2, 5, 2), {"axis": 1}),
+    "slices": ((5,), (2, 5, 3), {"axis": 1}),
+    "nd": ((2, 5, 1), (2, 5, 3), {"batch_dims": 1}),
+}
+
+
+def draw(form, batches=((), (), ())):
+    random, shapes = np.random.default_rng(0), ((2, 4, 3), *SHAPES[form][:2])
+    shapes = [batch + shape for batch, shape in zip(batches, shapes, strict=False)]
+    arrays = [random.integers(-4, 5, shape, np.int32) for shape in shapes]
+    return [x if number == 1 else x.astype(np.float32) for number, x in enumerate(arrays)]
+
+
+def pair(form, operation, **options):
+    """Our function and its reference."""
+    kind, shared = "gather" if operation == "gather" else "scatter", dict(SHAPES[form][2])
+    if kind == "scatter":
+        shared["reduction"] = operation
+    ours = partial(getattr(js, f"{kind}_{form}"), **shared, **options)
+    return ours, partial(getattr(reference, kind), form, **shared)
+
+
+def looped(function, mapped):
+    def run(*arrays):
+        rows = [[x[i] if m else x for x, m in zip(arrays, mapped, strict=True)] for i in range(3)]
+        return np.stack([function(*row) for row in rows])
+
+    return run
+
+
+def subsets(count):
+    return [mapped for mapped in itertools.product((False, True), repeat=count) if any(mapped)]
+
+
+class VmapTest(parameterized.TestCase):
+    @on_both(form=FORMS, operation=("gather", "add", "update"))
+    def test_every_combination(self, implementation, form, operation):
+        ours, theirs = pair(form, operation, implementation=implementation)
+        calls, expected = [], []
+        for mapped in subsets(2 if operation == "gather" else 3):
+            arrays = draw(form, [(3,) * m for m in mapped])
+            for axis in (0, 1, -1):
+                axes = tuple(axis if m else None for m in mapped)
+                moved = [
+                    np.moveaxis(x, 0, axis) if m else x for x, m in zip(arrays, mapped, strict=True)
+                ]
+                calls.append((jax.vmap(ours, axes), moved))
+                expected.append(looped(theirs, mapped)(*arrays))
+
+        def run_all(arguments):
+            return [call(*each) for (call, _), each in zip(calls, arguments, strict=True)]
+
+        arguments = [each for _, each in calls]
+        assert_trees_close(jax.jit(run_all)(arguments), expected)
+        self.assertNotRegex(str(jax.make_jaxpr(run_all)(arguments)), "while|scan")
+
+    @on_both(operation=("gather", *REDUCTIONS))
+    def test_nested(self, implementation, operation):
+        ours, theirs = pair("slices", operation, implementation=implementation)
+        choices = subsets(2 if operation == "gather" else 3)
+        pairs = list(itertools.product(choices, choices))
+        for outer, inner in (
+            pairs if operation in ("gather", "add") else pairs[len(operation) :: 13]
+        ):
+            arrays = draw("slices", [(3,) * (a + b) for a, b in zip(outer, inner, strict=True)])
+            axes = [tuple(0 if m else None for m in mapped) for mapped in (inner, outer)]
+            actual = jax.jit(jax.vmap(jax.vmap(ours, axes[0]), axes[1]))(*arrays)
+            assert_close(actual, looped(looped(theirs, inner), outer)(*arrays))
+
+    @on_both(form=FORMS)
+    def test_gradient_of_a_shared_table(self, implementation, form):
+        ours, _ = pair(form, "gather", mode="wrap", implementation=implementation)
+        data, indices = draw(form, ((), (3,)))
+        actual = jax.grad(lambda x: jax.vmap(ours, (None, 0))(x, indices).sum())(data)
+        options = {"reduction": "add", "mode": "wrap", **SHAPES[form][2]}
+        counts = [reference.scatter(form, 0 * data, i, np.float32(1), **options) for i in indices]
+        assert_close(actual, sum(counts))
+
+    def test_discarded_lanes_may_be_out_of_range(self):
+        def read(i):
+            return jax.lax.cond(i < 3, lambda: js.gather_slices(jnp.arange(3.0), i), lambda: -1.0)
+
+        assert_close(jax.vmap(read)(jnp.array([2, 3])), [2, -1])
+
+
+class ControlFlowTest(parameterized.TestCase):
+    @on_both(checkpointed=(False, True))
+    def test_scan(self, implementation, checkpointed):
+        ids = np.array([[0, 2, 2], [1, 1, 3], [3, 0, 2]])
+
+        def loss(take, add, x):
+            def step(x, i):
+                return add(x, i[::-1], jnp.sin(take(x, i))), None
+
+            return (
+                jax.lax.scan(jax.checkpoint(step) if checkpointed else step, x, ids)[0] ** 2
+            ).sum()
+
+        ours = (partial(f, implementation=implementation) for f in (js.gather, js.scatter_add))
+        builtin = (lambda x, i: x[i], lambda x, i, u: x.at[i].add(u))
+        results = (
+            jax.value_and_grad(partial(loss, *ops))(jnp.arange(4.0)) for ops in (ours, builtin)
+        )
+        assert_trees_close(*results)
+
+    def test_without_jit(self):
+        with jax.disable_jit():
+            assert_close(js.segment_softmax([1.0, 1, 5], [0, 0, 1]), [0.5, 0.5, 1])
+
+    @on_both()
+    def test_checkify(self, implementation):
+        x = jnp.zeros(3)
+        for function in (partial(js.gather, x), partial(js.scatter_add, x, updates=1)):
+            function = partial(function, mode="checkify", implementation=implementation)
+            checked = jax.jit(checkify.checkify(function))
+            self.assertIsNone(checked(jnp.array([0, -3]))[0].get())
+            self.assertRegex(checked(jnp.array([0, 7]))[0].get(), r"index \[7\] at flat position 1")
+
+
+class LoweringTest(parameterized.TestCase):
+    @parameterized.product(platform=("cuda", "tpu"), operation=("gather", *REDUCTIONS))
+    def test_accelerators(self, platform, operation):
+        for form, dtype in zip(FORMS, (np.float32, jnp.bfloat16, np.float32), strict=True):
+            ours, _ = pair(form, operation, deterministic=form == "nd")
+            data, indices, updates = draw(form)
+            rest = () if operation == "gather" else (updates.astype(dtype),)
+            gradient = jax.value_and_grad(lambda *arrays: ours(*arrays).sum())  # noqa: B023
+            text = lowered_text(gradient, data.astype(dtype), indices, *rest, platform=platform)
+            self.assertIn("stablehlo.scatter", text)
+            self.assertNotIn("custom_call", text)
+
+    @parameterized.parameters("update", "add", "mul", "mean")
+    def test_deterministic_float_scatters_have_unique_indices_on_a_gpu(self, reduction):
+        def loss(data, indices, updates):
+            options = {"axis": 1, "deterministic": True}
+            written = js.scatter_slices(data, indices, updates, reduction=reduction, **options)
+            return (js.gather_slices(written, indices, **options) ** 2).sum()
+
+        text = lowered_text(jax.grad(loss, (0, 2)), *draw("slices"), platform="cuda")
+        scatters = [part.partition("}) :") for part in text.split('"stablehlo.scatter"')[1:]]
+        on_floats = [head for head, _, _ in scatters if "tensor<f32>" in head]
+        self.assertNotEmpty(on_floats)
+        for head in on_floats:
+            self.assertIn("unique_indices = true", head)
+
+    def test_default_choice(self):
+        small, large = jnp.zeros(10_000, int), jnp.zeros(100_000, int)
+        for function in (js.gather, lambda x, i: js.scatter_add(x, i, 1)):
+            self.assertFalse(uses_kernel(lowered_text(function, small, small)))
+            self.assertTrue(uses_kernel(lowered_text(function, large, large)))
+            self.assertFalse(uses_kernel(lowered_text(function, large, large, platform="cuda")))
+            exported = jax.export.export(jax.jit(function))(large, large)
+            self.assertNotIn("custom_call", exported.mlir_module())
+        self.assertFalse(
+            uses_kernel(lowered_text(partial(js.gather, implementation="xla"), large, large))
+        )
+
+    def test_native_refuses_where_it_cannot_run(self):
+        function, x = partial(js.gather, implementation="native"), jnp.zeros(3, int)
+        with self.assertRaisesRegex(ValueError, "cannot run here.*for tpu"):
+            lowered_text(function, x, x, platform="tpu")
+        with self.assertRaisesRegex(ValueError, "cannot run here.*exported"):
+            jax.export.export(jax.jit(function))(x, x)
+
+    @parameterized.parameters("gather", *REDUCTIONS)
+    def test_export_with_symbolic_shapes(self, operation):
+        ours, theirs = pair("slices", operation)
+        arrays = draw("slices")[: 2 if operation == "gather" else 3]
+        specs = jax.export.symbolic_args_specs(arrays, ["b, n, 3", "e", "b, e, 3"][: len(arrays)])
+        exported = jax.export.export(jax.jit(ours), platforms=("cpu", "cuda", "tpu"))(*specs)
+        assert_close(exported.call(*arrays), theirs(*arrays))
+
+    @parameterized.parameters(
+        ((4, 3), (5, 3), (5, 1, 2), np.int32, ValueError),
+        ((4, 3), (5, 4), (5, 1, 1), np.int32, ValueError),
+        ((4, 3), (5, 3), (4, 1, 1), np.int32, ValueError),
+        ((4, 3), (5, 3), (5, 1), np.int32, ValueError),
+        ((4, 3), (5, 3), (5, 1, 1), np.float32, TypeError),
+    )
+    def test_shape_rules(self, table, values, indices, index_dtype, error):
+        table, indices, rows = jnp.zeros(table), jnp.zeros(indices, index_dtype), Indexing(0, 1)
+        with self.assertRaises(error):
+            gather(table, indices, rows, values)
+        with self.assertRaises(error):
+            scatter(table, jnp.zeros(values), indices, rows, ADD)
+
+
+def placed(mesh, x, *spec):
+    return jax.device_put(x, NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+class ShardingTest(parameterized.TestCase):
+    @parameterized.product(
+        axis_type=(AxisType.Auto, AxisType.Explicit), operation=("gather", "add", "update", "max")
+    )
+    def test_sharded_lanes_need_no_communication(self, axis_type, operation):
+        mesh = jax.make_mesh((2,), ("x",), (axis_type,))
+        ours, theirs = pair("nd", operation)
+        arrays = draw("nd")[: 2 if operation == "gather" else 3]
+
+        def both(data, *rest):
+            result, pull = jax.vjp(lambda data: ours(data, *rest), data)
+            return result, pull(jnp.ones_like(result))
+
+        expected = theirs(*arrays), jax.jit(both)(*arrays)[1]
+        with jax.set_mesh(mesh):
+            sharded = [placed(mesh, x, "x") for x in arrays]
+            compiled = jax.jit(both).lower(*sharded).compile()
+            assert_trees_close(compiled(*sharded), expected)
+        self.assertNotRegex(compiled.as_text(), "all-gather|all-reduce|all-to-all|collective-")
+
+    @parameterized.product(
+        axis_type=(AxisType.Auto, AxisType.Explicit), name=("sum", "max", "softmax", "std")
+    )
+    def test_sharded_updates(self, axis_type, name):
+        mesh, random = jax.make_mesh((2,), ("x",), (axis_type,)), np.random.default_rng(0)
+        x, ids = random.normal(size=(4096, 16)).astype(np.float32), random.integers(-1, 50, 4096)
+
+        def loss(x, ids):
+            return jnp.sin(getattr(js, f"segment_{name}")(x, ids, 50)).mean()
+
+        run = jax.jit(jax.value_and_grad(loss))
+        expected = run(x, ids)
+        with jax.set_mesh(mesh):
+            sharded = placed(mesh, x, "x"), placed(mesh, ids, "x")
+            self.assertFalse(uses_kernel(run.lower(*sharded).as_text()))
+            assert_trees_close(run(*sharded), expected, 1e-4)
+
+    @on_both(name=("gather", "sum", "max", "prod", "logsumexp", "var"))
+    def test_shard_map_where_only_the_indices_vary(self, implementation, name):
+        mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+        x, ids = jnp.arange(1.0, 5), jnp.array([0, 1, 1, 0, 1, 1, 0, 1])
+        function = (
+            js.gather
+            if name == "gather"
+            else partial(getattr(js, f"segment_{name}"), num_segments=2)
+        )
+
+        def local(x, ids):
+            return jnp.sin(function(x, ids, implementation=implementation))
+
+        specs = {"in_specs": (PartitionSpec(), PartitionSpec("x")), "out_specs": PartitionSpec("x")}
+        mapped = jax.shard_map(local, mesh=mesh, **specs)
+        actual = jax.jit(jax.grad(lambda x: mapped(x, ids).sum()))(x)
+        expected = jax.jit(jax.grad(lambda x: (local(x, ids[:4]) + local(x, ids[4:])).sum()))(x)
+        assert_close(actual, expected)
