@@ -96,8 +96,8 @@ class ScheduleTest(parameterized.TestCase):
                 runtime.installed(),
             ):
                 actual = jax.jit(partial(add_rows, implementation="native"))(*arguments)
-            self.assertNotEmpty(runtime.plans)
             self.assertEqual(np.asarray(actual).tobytes(), expected.tobytes())
+            self.assertNotEmpty(runtime.plans)
 
     @parameterized.product(shape=((700, 333), (2, 130, 1100), (2100, 70), (300, 9)), axis=(-2, -1))
     def test_large_elements(self, shape, axis):

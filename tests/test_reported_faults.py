@@ -129,7 +129,7 @@ class ReportedFaultTest(parameterized.TestCase):
         compute, expected = FAULTS[fault]
         assert_close(compute(Library(implementation)), expected, 1e-7)
 
-    @parameterized.parameters(IMPLEMENTATIONS)
+    @parameterized.parameters(*IMPLEMENTATIONS)
     def test_concrete_index_out_of_range(self, implementation):
         with self.assertRaises(IndexError):
             js.gather([3.0, 5, 8], [6], implementation=implementation)

@@ -62,7 +62,7 @@ class ValueTest(parameterized.TestCase):
         ids = np.zeros(len(data), int)
         with jax.enable_x64(dtype == np.float64):
             actual = segment("softmax", implementation)(data, ids)
-        expected = reference.segments("softmax", data, ids, 1)
+        expected = np.exp(data.astype(float)) / np.exp(data.astype(float)).sum()
         np.testing.assert_allclose(actual[50:], expected[50:], 8 * np.finfo(dtype).eps)
 
     @on_both(ddof=(0, 1, 2))
@@ -107,7 +107,7 @@ class ValueTest(parameterized.TestCase):
         data, ids = jnp.arange(1, 6), jnp.array([0, 0, 2, 3, 5])
         calls = [
             ((data, ids), {}),
-            ((data > 2, ids, ids.max() + 2, True, False), {}),
+            ((data.astype(np.float16), ids, ids.max() + 2, True, False), {}),
             ((data, ids - 1, 3, False, False, None, "clip"), {}),
             ((), {"data": data, "segment_ids": ids, "num_segments": 4, "bucket_size": 2}),
             ((data, ids, 3), {"mode": jax.lax.GatherScatterMode.FILL_OR_DROP}),
@@ -137,7 +137,7 @@ def dense(name, ids, x):
 
 
 class DerivativeTest(parameterized.TestCase):
-    @parameterized.parameters(SMOOTH)
+    @parameterized.parameters(*SMOOTH)
     def test_against_dense_with_padding(self, name):
         ids = np.array([2, 0, -1, 0, 2, 3, 0])
         x = np.random.default_rng(0).normal(size=(7, 2)).astype(np.float32)

@@ -27,8 +27,14 @@ def _lower(ctx: Any, function: Callable[..., jax.Array], values: Sequence[Any]) 
     if sharding.mesh.explicit_axes:
         axes = sharding.mesh.explicit_axes
         function = jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding)
-    with jax.enable_x64(True), jax.sharding.use_abstract_mesh(sharding.mesh):
-        return mlir.lower_fun(function, multiple_results=False)(ctx, *values)
+
+    # Only tracing is affected: lowering under x64 would also widen symbolic dimensions.
+    def with_x64(*arrays: jax.Array) -> jax.Array:
+        with jax.enable_x64(True):
+            return function(*arrays)
+
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return mlir.lower_fun(with_x64, multiple_results=False)(ctx, *values)
 
 
 def _lower_native(ctx: Any, function: Callable[..., jax.Array], values: Sequence[Any]) -> Any:
