@@ -11,31 +11,31 @@ from jaxscatter._dtypes import default_fill, position_dtype
 from jaxscatter._layout import Indexing, Layout, Shape
 
 
-def resolve(indices: jax.Array, sizes: Shape, indexing: Indexing) -> tuple[jax.Array, jax.Array]:
-    """Applies the index mode.
+def apply_mode(indices: jax.Array, sizes: Shape, indexing: Indexing) -> tuple[jax.Array, jax.Array]:
+    """Unsigned coordinates of at least 32 bits, and whether each tuple of them is in range.
 
-    Returns:
-      Coordinates in the narrowest dtype that XLA handles safely, all -1 for a tuple that is out of
-      range; and whether each tuple is in range.
+    A negative index that is not wrapped becomes too large, so one comparison finds every bad one.
     """
-    narrow = np.result_type(*map(position_dtype, sizes))
-    if 0 in sizes:
-        nowhere = jnp.full_like(indices, -1, narrow)
-        return nowhere, nowhere[..., 0] >= 0
-
-    # Widen before comparing and narrow after it, so that no value aliases another.
     signed = jnp.issubdtype(indices.dtype, np.signedinteger)
-    width = max(indices.dtype.itemsize, narrow.itemsize)
-    indices = indices.astype(f"{'i' if signed else 'u'}{width}")
+    width = max(indices.dtype.itemsize, *(position_dtype(size).itemsize for size in sizes))
+    indices, unsigned = indices.astype(f"{'i' if signed else 'u'}{width}"), f"u{width}"
     limit = lax.expand_dims(jnp.array(sizes, indices.dtype), range(indices.ndim - 1))
+    wraps = indexing.wrap_negative and signed
     if indexing.mode == "wrap":
         indices = indices % limit
-    elif indexing.wrap_negative and signed:
-        indices = jnp.where(indices < 0, indices + limit, indices)
-    if indexing.mode == "clip":
+    elif indexing.mode == "clip":
+        indices = jnp.where(indices < 0, indices + limit, indices) if wraps else indices
         indices = jnp.clip(indices, 0, limit - 1)
-    in_range = ((indices >= 0) & (indices < limit)).all(-1)
-    return keep(in_range, indices.astype(narrow)), in_range
+    indices, limit = indices.astype(unsigned), limit.astype(unsigned)
+    if indexing.mode == "drop" and wraps:
+        indices = jnp.minimum(indices, indices + limit)  # the sum is smaller only if it wrapped
+    return indices, (indices < limit).all(-1)
+
+
+def resolve(indices: jax.Array, sizes: Shape, indexing: Indexing) -> tuple[jax.Array, jax.Array]:
+    """Like `apply_mode`, but signed, as narrow as `sizes` allow, and all -1 if out of range."""
+    coordinates, in_range = apply_mode(indices, sizes, indexing)
+    return keep(in_range, coordinates.astype(np.result_type(*map(position_dtype, sizes)))), in_range
 
 
 def keep(wanted: jax.Array, coordinates: jax.Array) -> jax.Array:
@@ -55,7 +55,7 @@ def mark_lost(
     """Puts the fill value at position 0 of each lane that has an index out of range."""
     if layout.is_empty:
         return table
-    _, in_range = resolve(indices, layout.sizes, indexing)
+    _, in_range = apply_mode(indices, layout.sizes, indexing)
     first = (1,) * len(layout.sizes)
     lost = (~in_range).any(tuple(layout.update_axes))
     lost = lax.expand_dims(lost, range(layout.outer, layout.outer + len(first)))

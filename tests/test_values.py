@@ -84,6 +84,12 @@ class ValueTest(parameterized.TestCase):
             result = js.scatter_elements(data, [0, 0, 1, 1], updates, **options)
         assert_close(result, np.array([high - 1, low], dtype))
 
+    @on_both()
+    def test_mean_of_equal_values_is_exact(self, implementation):
+        ids = np.repeat(np.arange(120), np.arange(1, 121))
+        result = js.segment_mean(jnp.ones((len(ids), 3)), ids, implementation=implementation)
+        assert_close(result, np.ones((120, 3)), 0)
+
     @on_both(dtype=(np.float32, np.complex64, jnp.bfloat16))
     def test_long_sums_in_both_directions(self, implementation, dtype):
         ids, tenth = np.zeros(1 << 20, np.int32), np.array(0.1, dtype)

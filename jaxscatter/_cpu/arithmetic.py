@@ -45,8 +45,9 @@ class Arithmetic:
         known = dict(zip(jaxpr.invars, arguments, strict=True))
 
         def read(atom: Any) -> ir.Value:
+            vector = self.type_of(atom.aval.dtype)
             if isinstance(atom, Literal):
-                return self._constant(np.asarray(atom.val).item(), self.type_of(atom.aval.dtype))
+                return self._constant(np.asarray(atom.val).item(), vector)
             return known[atom]
 
         for equation in jaxpr.eqns:

@@ -9,7 +9,7 @@ from jaxscatter._cpu.abi import words
 
 SLAB_RANK = 4
 
-# `grain` tasks are claimed at a time. Each worker gets `slab_bytes` and then `tile_bytes` of memory.
+# `grain` tasks are claimed at a time. A worker's memory is `slab_bytes` and then `tile_bytes`.
 PLAN = words("Plan", "tasks grain slab_bytes tile_bytes result_bytes nest_count nests")
 
 # After the header: the source of each buffer, the axes, and the slab's template.

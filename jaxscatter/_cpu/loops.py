@@ -58,7 +58,7 @@ def direct(
 
 
 def owner_of(slab: Any, position: int) -> int:
-    """Deals blocks of positions to the tasks by a hash, which balances sorted and skewed indices."""
+    """Deals blocks of positions to tasks by a hash, which balances sorted and skewed indices."""
     block = position >> slab[SLAB.owner_shift] & _LOW_HALF
     return (block * _GOLDEN_RATIO & _LOW_HALF) * (slab[SLAB.owners] & _LOW_HALF) >> 32
 

@@ -24,8 +24,10 @@ from jaxscatter._layout import Indexing, Layout, Side
 
 TASK_BYTES = 128 << 10  # small enough that a task's table stays in the cache while it is updated
 CACHED_BYTES = 512 << 10  # a table up to this size needs no prefetching and no tiles
-TILE_BYTES = 256 << 10
-LARGEST_TILE_BYTES = 1 << 20
+SHARED_CACHE_BYTES = 16 << 20
+SMALLEST_TILED_BYTES = 48 << 10
+TILE_BYTES = 512 << 10
+LARGEST_TILE_BYTES = 2 << 20
 LARGEST_COPY_BYTES = 8 << 20
 UPDATES_PER_COPY = 8  # for each position, which bounds the cost of clearing and merging the copies
 MOST_COPIES = 16
@@ -237,11 +239,14 @@ class _Space:
         if not self.inner or self.has_rows or self.inner[-1].step(table) != itemsize:
             return None
         columns, line = self.inner[-1], max(1, LINE // itemsize)
-        width = max(line, TILE_BYTES // (layout.positions * itemsize) // line * line)
-        tile = Buffer(TILE, table.dtype, (layout.positions, width))
+        width = min(
+            columns.size, max(line, TILE_BYTES // (layout.positions * itemsize) // line * line)
+        )
+        pitch = (-(-width // line) | 1) * line  # an odd number of lines uses every cache set
+        tile = Buffer(TILE, table.dtype, (layout.positions, pitch))
         if (
-            self.table_bytes <= CACHED_BYTES
-            or columns.size < 2 * width
+            self.table_bytes <= SMALLEST_TILED_BYTES
+            or columns.size < 2 * line
             or tile.nbytes > LARGEST_TILE_BYTES
             or layout.updates * 4 < layout.positions
         ):
@@ -249,7 +254,7 @@ class _Space:
         for axis in self.outer + self.inner[:-1]:
             tasks.cut(axis, 1)
         tasks.cut(columns, width)
-        self.position.steps[tile] = width * itemsize
+        self.position.steps[tile] = pitch * itemsize
         columns.steps[tile], columns.jumps[tile] = itemsize, 0
         return tile
 
@@ -257,7 +262,9 @@ class _Space:
         return {x: "run" for x in (*buffers, self.call.indices) if x not in self.position.steps}
 
     def prefetching(self) -> dict[str, object]:
-        if self.table_bytes <= CACHED_BYTES:
+        # Out of order, the processor overlaps enough narrow reads to hide the shared cache's delay.
+        near = SHARED_CACHE_BYTES if self.row_bytes < LINE else CACHED_BYTES
+        if self.table_bytes <= near:
             return {}
         return {"lookahead": self._lookahead, "prefetch": dict.fromkeys(self.tables, "row")}
 

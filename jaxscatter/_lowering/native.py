@@ -72,7 +72,7 @@ def scatter(
     writable: bool = False,
     mark: bool = False,
 ) -> jax.Array:
-    """Scatters into a table that starts as `start`, and into `start` itself if that is `writable`."""
+    """Scatters into a table that starts as `start`, and in place if that is `writable`."""
     merge = body.reduction.merge
     copies = schedule.table_copies(layout, dtype.itemsize) if merge and not indexing.unique else 1
     marks_survive = copies == 1 or is_inexact(dtype)
@@ -85,13 +85,13 @@ def scatter(
     if loads_start:
         return launch(plan, [*arrays, start], in_place=False)
     if copies == 1 or merge is None:
-        table = start if writable else _copy(start, layout.table, dtype)
+        table = start if writable else _copy(start, layout.table, dtype, arrays)
         return launch(plan, [*arrays, table], in_place=True)
 
     identity = body.reduction.identity(dtype)
     if body.reduction.sums and is_inexact(dtype):
         identity = -identity  # adding 0.0 would change an untouched -0.0
-    empty = _copy(jnp.full((1,) * (1 + start.ndim), identity), plan.result.shape, dtype)
+    empty = _copy(jnp.full((1,) * (1 + start.ndim), identity), plan.result.shape, dtype, arrays)
     partial_tables = jnp.unstack(launch(plan, [*arrays, empty], in_place=True))
     table = reduce(merge, partial_tables, jnp.broadcast_to(start.astype(dtype), layout.table))
     if mark and not marks_survive:
@@ -100,11 +100,18 @@ def scatter(
     return table
 
 
-def _copy(source: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
-    """A kernel makes a large array faster than XLA does, since it asks for huge pages."""
+def _copy(
+    source: jax.Array, shape: tuple[int, ...], dtype: np.dtype, after: Sequence[jax.Array]
+) -> jax.Array:
+    """A kernel makes a large array faster than XLA does, since it asks for huge pages.
+
+    It takes the arrays `after` as well. Otherwise XLA would run it long before its result is used,
+    or share one result between two scatters and copy that.
+    """
     if math.prod(shape) * dtype.itemsize <= schedule.CACHED_BYTES:
         return jnp.broadcast_to(source.astype(dtype), shape)
-    return launch(schedule.plan_copy(_buffer(0, source), shape, dtype), [source], in_place=False)
+    plan = schedule.plan_copy(_buffer(0, source), shape, dtype)
+    return launch(plan, [source, *after], in_place=False)
 
 
 def _buffer(number: int, array: jax.Array) -> Buffer:

@@ -40,7 +40,7 @@ def find(value: Any, aval: ShapedArray) -> Origin:
     origin, dtype, stored = value, aval.dtype, aval.shape
     axes = list(range(aval.ndim))  # the argument's axis for each axis of `origin`
     while isinstance(origin, ir.OpResult):
-        operation = origin.owner.operation
+        operation: Any = origin.owner.operation
         if operation.name == "stablehlo.broadcast_in_dim":
             moved = [axes[axis] for axis in operation.attributes["broadcast_dimensions"]]
             if moved != sorted(moved):

@@ -122,7 +122,9 @@ def _mean(call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Arra
     adding = dataclasses.replace(call, reduction=ADD)
     total = adding.bind(table.astype(wide), updates.astype(wide), indices)
     counts = count(indices, call.layout, call.indexing) + int(call.include_self)
-    return jnp.where(counts > 1, total / counts.astype(wide), total).astype(call.dtype)
+    # XLA would multiply by the reciprocal of a mere broadcast, and round twice.
+    divisor = jnp.where(total == 0, 1, counts.astype(wide))
+    return jnp.where(counts > 1, total / divisor, total).astype(call.dtype)
 
 
 def _integer_mean(

@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 from jaxscatter._dtypes import decode_fill, is_narrow_float, widen
 from jaxscatter._layout import Indexing, Layout, Shape, Side
 from jaxscatter._lowering import native, origins, rewrites, target, xla
-from jaxscatter._positions import resolve
+from jaxscatter._positions import apply_mode
 from jaxscatter._primitives import gather, scatter
 from jaxscatter._primitives.definitions import full, fused_p, gather_p, scatter_p
 from jaxscatter._primitives.shapes import fused_layout
@@ -55,7 +55,7 @@ def _gather_rule(
     table, indices = ctx.avals_in
     layout = Layout.of(indexing, table.shape, shape, indices.shape)
     scalar = decode_fill(fill, table.dtype)
-    chosen = target.choose(ctx, indexing, layout, writes_table=False)
+    chosen = target.choose(ctx, indexing, layout)
     if layout.is_empty:
         return _lower(ctx, lambda *_: full(shape, scalar), values)
     if not chosen.native:
@@ -75,20 +75,22 @@ def _scatter_rule(
 ) -> Any:
     layout = Layout.of(indexing, *(aval.shape for aval in ctx.avals_in))
     dtype = ctx.avals_out[0].dtype
-    chosen = target.choose(ctx, indexing, layout, writes_table=True)
+    chosen = target.choose(ctx, indexing, layout, values[0])
     if layout.is_empty:
         return [values[0]]
     call = rewrites.Scatter(layout, indexing, reduction, dtype, include_self, mark)
     if rewrite := rewrites.choose(call, chosen):
         return _lower(ctx, partial(rewrite, call), values)
     if not chosen.native:
-        options = {"layout": layout, "indexing": indexing, "reduction": reduction, "mark": mark}
-        return _lower(ctx, partial(xla.scatter, **options), values)
+        options = (layout, indexing, reduction, mark, chosen.ordered)
+        return _lower(ctx, lambda t, u, i: xla.scatter(t, u, i, *options), values)
 
     def run(writable: bool, table: jax.Array, updates: jax.Array, indices: jax.Array) -> jax.Array:
         body = native.Body(None, (dtype,), reduction)
-        arguments = (table, [("values", updates)], indices, layout, indexing, dtype)
-        return native.scatter(body, *arguments, writable=writable, mark=mark)  # type: ignore
+        where = (indices, layout, indexing, dtype)
+        return native.scatter(
+            body, table, [("values", updates)], *where, writable=writable, mark=mark
+        )
 
     return _lower_native(ctx, run, values)
 
@@ -96,7 +98,7 @@ def _scatter_rule(
 def _fused_rule(ctx: Any, *values: Any, **params: Any) -> Any:
     layout = fused_layout(ctx.avals_in, **params)
     indexing, reduction, dtype = params["indexing"], params["reduction"], params["dtype"]
-    chosen = target.choose(ctx, indexing, layout, writes_table=False)
+    chosen = target.choose(ctx, indexing, layout)
     dtypes = tuple(aval.dtype for aval in ctx.avals_in[:-1])
     has_8_bit_floats = any(
         is_narrow_float(each) and each.itemsize == 1 for each in (*dtypes, dtype)
@@ -136,7 +138,7 @@ def _unfused(
     ]
     values = term(*read).astype(wide)
     if reduction is None:
-        _, in_range = resolve(indices, layout.sizes, indexing)
+        _, in_range = apply_mode(indices, layout.sizes, indexing)
         return jnp.where(in_range, values, decode_fill(fill, dtype))
     start = full(shape, reduction.identity(wide))
     return scatter(start, values, indices, indexing, reduction).astype(dtype)

@@ -3,39 +3,42 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import mlir
 
 from jaxscatter._cpu import abi
-from jaxscatter._dtypes import kind
+from jaxscatter._dtypes import is_narrow_float, kind
 from jaxscatter._layout import Indexing, Layout
+from jaxscatter._lowering import origins
 
 # Below these element counts a kernel saves less than it costs to compile and to lose fusion.
-SMALLEST_NATIVE_VALUES = 1 << 15
-SMALLEST_NATIVE_TABLE = 1 << 15
+SMALLEST_NATIVE_WORK = 1 << 15
+SMALLEST_NATIVE_COPY = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """Attributes:
-    native: whether the CPU kernel runs the call.
-    ordered: whether updates are applied one by one in row-major order. StableHLO leaves the order
-      open, so this holds for XLA only where it is left to us and runs its one CPU loop.
+    """How a call will run.
+
+    Attributes:
+      native: whether the CPU kernel runs it.
+      ordered: whether its updates are applied in row-major order. StableHLO leaves the order open,
+        so XLA is trusted only by default and on one CPU, where its scatter is a single loop.
     """
 
     native: bool
     ordered: bool
 
 
-def choose(
-    ctx: mlir.LoweringRuleContext, indexing: Indexing, layout: Layout, writes_table: bool
-) -> Target:
+def choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any = None) -> Target:
+    """`table` is the lowered value of the table that a scatter updates."""
     if indexing.implementation == "xla":
         return Target(native=False, ordered=False)
     elsewhere = _why_not_one_cpu(ctx.module_context)
-    obstacle = elsewhere or _why_no_kernel([aval.dtype for aval in ctx.avals_in])  # type: ignore
+    obstacle = elsewhere or _why_no_kernel([aval.dtype for aval in ctx.avals_in])
     if indexing.implementation == "native":
         if obstacle:
             raise ValueError(
@@ -44,10 +47,17 @@ def choose(
             )
         return Target(native=True, ordered=True)
     native = not obstacle and (
-        math.prod(layout.values) >= SMALLEST_NATIVE_VALUES
-        or (writes_table and math.prod(layout.table) >= SMALLEST_NATIVE_TABLE)
+        math.prod(layout.values) >= SMALLEST_NATIVE_WORK
+        or (table is not None and _is_slow_in_xla(table, ctx.avals_in[0]))
     )
     return Target(native, ordered=not elsewhere)
+
+
+def _is_slow_in_xla(table: Any, aval: Any) -> bool:
+    """Whether XLA's pass over the whole table would outweigh a few updates."""
+    if is_narrow_float(aval.dtype):  # jaxlib 0.10 converts all of it at each call
+        return aval.size >= SMALLEST_NATIVE_WORK
+    return aval.size >= SMALLEST_NATIVE_COPY and not origins.find(table, aval).writable
 
 
 def _why_not_one_cpu(module: mlir.ModuleContext) -> str | None:
@@ -69,7 +79,7 @@ def _why_not_one_cpu(module: mlir.ModuleContext) -> str | None:
 
 def _why_no_kernel(dtypes: Sequence[np.dtype]) -> str | None:
     for dtype in dtypes:
-        info = {"integer": jnp.iinfo, "float": jnp.finfo}.get(kind(dtype))
+        info: Any = {"integer": jnp.iinfo, "float": jnp.finfo}.get(kind(dtype))
         if info and info(dtype).bits < 8:
             return f"{dtype} is narrower than a byte"
     return None if abi.is_compatible() else "this jaxlib has an unknown major version of XLA's FFI"

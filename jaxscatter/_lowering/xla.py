@@ -13,8 +13,10 @@ from jax import lax
 
 from jaxscatter._dtypes import default_fill, is_inexact
 from jaxscatter._layout import Indexing, Layout
-from jaxscatter._positions import mark_lost, resolve
+from jaxscatter._positions import apply_mode, mark_lost, resolve
 from jaxscatter._reductions import UPDATE, Reduction
+
+_FEW_ROWS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,13 @@ class _Dimensions:
     indexed: tuple[int, ...]
     table_batching: tuple[int, ...]
     index_batching: tuple[int, ...]
+
+
+def _coordinates(
+    indices: jax.Array, layout: Layout, indexing: Indexing
+) -> tuple[jax.Array, jax.Array]:
+    """XLA range-checks 32-bit coordinates itself, but may narrow wider ones before it does."""
+    return (apply_mode if indices.dtype.itemsize <= 4 else resolve)(indices, layout.sizes, indexing)
 
 
 def _describe(coordinates: jax.Array, layout: Layout) -> tuple[jax.Array, _Dimensions, list[int]]:
@@ -56,7 +65,7 @@ def _describe(coordinates: jax.Array, layout: Layout) -> tuple[jax.Array, _Dimen
 def gather(
     table: jax.Array, indices: jax.Array, layout: Layout, indexing: Indexing, fill: np.ndarray
 ) -> jax.Array:
-    coordinates, in_range = resolve(indices, layout.sizes, indexing)
+    coordinates, in_range = _coordinates(indices, layout, indexing)
     coordinates, dimensions, slice_sizes = _describe(coordinates, layout)
     numbers = lax.GatherDimensionNumbers(*dataclasses.astuple(dimensions))
     values = lax.gather(table, coordinates, numbers, slice_sizes, mode="clip")
@@ -71,16 +80,26 @@ def scatter(
     indexing: Indexing,
     reduction: Reduction,
     mark: bool,
+    on_cpu: bool,
 ) -> jax.Array:
-    coordinates, in_range = resolve(indices, layout.sizes, indexing)
-    if mark and is_inexact(table.dtype) and reduction is not UPDATE and not indexing.unique:
-        # NaN survives every arithmetic reduction, so a lost update can be its own mark.
-        coordinates, mark = jnp.maximum(coordinates, 0), False
-        updates = jnp.where(in_range, updates, default_fill(updates.dtype))
+    coordinates, in_range = _coordinates(indices, layout, indexing)
+    unique = indexing.unique
+    # Lost updates can carry their own mark to position 0, which needs no second pass and no
+    # collective. But on the CPU, choosing among many rows costs more than that pass.
+    can_carry = reduction is UPDATE or (is_inexact(table.dtype) and not unique)
+    many_rows = on_cpu and layout.per_index() != layout and layout.updates > _FEW_ROWS
+    if mark and can_carry and not many_rows:
+        coordinates, spoilt = jnp.where(in_range[..., None], coordinates, 0), ~in_range
+        if reduction is UPDATE:  # NaN survives arithmetic, but not a later overwrite
+            spoilt = spoilt.any(tuple(layout.update_axes), keepdims=True) & (coordinates == 0).all(
+                -1
+            )
+        updates = jnp.where(spoilt, default_fill(updates.dtype), updates)
+        mark = unique = False
     coordinates, dimensions, _ = _describe(coordinates, layout)
     numbers = lax.ScatterDimensionNumbers(*dataclasses.astuple(dimensions))
-    # The sorted promise is not passed on, because padding at the end has become -1.
+    # The sorted promise is not passed on, because negative indices have moved.
     table = reduction.scatter(
-        table, coordinates, updates, numbers, unique_indices=indexing.unique, mode="drop"
+        table, coordinates, updates, numbers, unique_indices=unique, mode="drop"
     )
     return mark_lost(table, indices, layout, indexing) if mark else table

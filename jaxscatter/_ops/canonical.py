@@ -21,7 +21,7 @@ from jaxscatter._ops import indices as index_checks
 from jaxscatter._ops import values
 from jaxscatter._ops.forms import Form
 from jaxscatter._ops.options import Options, parse_options, parse_reduction
-from jaxscatter._positions import resolve
+from jaxscatter._positions import apply_mode
 from jaxscatter._primitives.definitions import full
 from jaxscatter._primitives.duplicates import count
 from jaxscatter._reductions import ON_BOOL, REDUCTIONS, SUB, UPDATE, Reduction
@@ -43,8 +43,8 @@ def scatter(
     row = parse_reduction(name, reduction)
     if row is SUB and not include_self:
         raise ValueError(
-            f"{name}: reduction='sub' needs the old value to subtract from, so include_self must be "
-            "True. For the negated sum, pass -updates with reduction='add'."
+            f"{name}: reduction='sub' needs the old value to subtract from, so include_self must "
+            "be True. For the negated sum, pass -updates with reduction='add'."
         )
     data, indices, form, options = _prepare(name, shape_rule, axes, data, indices, keywords)
     updates = values.as_dtype(name, "updates", updates, data.dtype)
@@ -172,7 +172,7 @@ def _gather(
         read = _primitives.gather(_as_table(data, form), indices, indexing, shape, constant)
         if fill is None or not form.sizes:
             return read
-        return jnp.where(resolve(indices, form.sizes, indexing)[1], read, fill)
+        return jnp.where(apply_mode(indices, form.sizes, indexing)[1], read, fill)
 
     rank, arrays = data.ndim, (data,) if fill is None else (data, fill)
     if kind(data.dtype) != "key":

@@ -96,7 +96,7 @@ def gather_nd(
       fill_value, **options: as in `gather_elements`.
 
     Returns:
-      An array with the shape of `indices` less `index_axis`, and then `data.shape[batch_dims + k:]`.
+      An array with the shape of `indices` less `index_axis`, then `data.shape[batch_dims + k:]`.
 
     Examples:
       >>> js.gather_nd([[1, 2, 3], [4, 5, 6]], [[0, 1], [1, -1]])

@@ -136,8 +136,8 @@ def _length(name: str, num_segments: Any, ids: values.Array) -> Any:
         inferred = max(0, index_checks.value_range(ids)[1] + 1) if ids.size else 0
         if inferred > _MOST_INFERRED_SEGMENTS:
             raise ValueError(
-                f"{name}: the largest segment id implies num_segments={inferred}, past the limit of "
-                "2**31. If that id is padding, pass num_segments. Otherwise renumber the ids."
+                f"{name}: the largest segment id implies num_segments={inferred}, past the limit "
+                "of 2**31. If that id is padding, pass num_segments. Otherwise renumber the ids."
             )
         return inferred
     if jax.export.is_symbolic_dim(num_segments):

@@ -12,7 +12,7 @@ from jaxscatter._layout import Indexing, Shape
 from jaxscatter._ops.forms import Form
 from jaxscatter._ops.options import Options
 from jaxscatter._ops.values import Array, from_python, holds_integers, is_traced
-from jaxscatter._positions import resolve
+from jaxscatter._positions import apply_mode
 
 
 def as_indices(name: str, argument: str, indices: Any) -> Array:
@@ -67,7 +67,7 @@ def prepare(
 def report_to_checkify(name: str, indices: jax.Array, sizes: Shape, indexing: Indexing) -> None:
     if 0 in indices.shape:
         return
-    in_range = resolve(indices, sizes, indexing)[1].ravel()
+    in_range = apply_mode(indices, sizes, indexing)[1].ravel()
     first = jnp.argmin(in_range)
     checkify.debug_check(
         in_range.all(),

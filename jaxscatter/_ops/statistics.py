@@ -8,12 +8,15 @@ import numpy as np
 from jax import lax
 
 from jaxscatter._dtypes import arithmetic_dtype, extreme, is_inexact, kind, widen
+from jaxscatter._layout import Side
 from jaxscatter._ops.grouping import Grouping, Statistic
 from jaxscatter._positions import ordinals
 from jaxscatter._primitives import gather
 from jaxscatter._primitives.definitions import full
 from jaxscatter._reductions import ADD, MAX, MEAN, MIN, MUL, Reduction
 from jaxscatter._terms import matches
+
+Sided = tuple[tuple[Side, jax.Array], ...]
 
 _REAL = ("bool", "integer", "float")
 
@@ -80,17 +83,17 @@ def _sum_of_squares_jvp(
     # Deviations add up to 0, so the mean's own tangent drops out, and two passes with it.
     grouping, data = primals
     squares, centred = _squares_and_centre(grouping, data)
-    arguments = (*centred, ("values", tangents[1]))
+    arguments: Sided = (*centred, ("values", tangents[1]))
     return squares, grouping.reduce_term(_scaled_deviation, *arguments, dtype=squares.dtype)
 
 
-def _squares_and_centre(grouping: Grouping, data: jax.Array) -> tuple[jax.Array, tuple]:
+def _squares_and_centre(grouping: Grouping, data: jax.Array) -> tuple[jax.Array, Sided]:
     """Holds the mean as one of the segment's values plus an offset, so that nothing cancels."""
     dtype = arithmetic_dtype(data.dtype)
-    pivoted = (("values", data), ("table", grouping.reduce(lax.stop_gradient(data), MIN)))
-    offset = grouping.reduce_term(lax.sub, *pivoted, dtype=dtype)  # type: ignore[arg-type]
-    centred = (*pivoted, ("table", offset / jnp.maximum(grouping.count(), 1).astype(dtype)))
-    return grouping.reduce_term(_squared_deviation, *centred, dtype=dtype), centred  # type: ignore
+    pivoted: Sided = (("values", data), ("table", grouping.reduce(lax.stop_gradient(data), MIN)))
+    offset = grouping.reduce_term(lax.sub, *pivoted, dtype=dtype)
+    centred: Sided = (*pivoted, ("table", offset / jnp.maximum(grouping.count(), 1).astype(dtype)))
+    return grouping.reduce_term(_squared_deviation, *centred, dtype=dtype), centred
 
 
 def _variance(grouping: Grouping, data: jax.Array, ddof: float) -> jax.Array:

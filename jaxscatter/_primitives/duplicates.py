@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxscatter._dtypes import position_dtype
 from jaxscatter._layout import Indexing, Layout
-from jaxscatter._positions import keep, ordinals, resolve
+from jaxscatter._positions import apply_mode, keep, ordinals, resolve
 from jaxscatter._primitives.definitions import full, gather, scatter
 from jaxscatter._reductions import ADD, MAX, UPDATE
 
@@ -35,7 +35,7 @@ def last_writer(indices: jax.Array, layout: Layout, indexing: Indexing) -> jax.A
     layout = layout.per_index()
     own = full(layout.values, ordinals(layout))
     if indexing.unique or layout.updates == 1 or layout.is_empty:
-        return jnp.where(resolve(indices, layout.sizes, indexing)[1], own, -1)
+        return jnp.where(apply_mode(indices, layout.sizes, indexing)[1], own, -1)
     if layout.is_static and math.prod(layout.table) > SORT_COST * math.prod(layout.values):
         runs = Runs.of(indices, layout, indexing)
         last = runs.scan(lax.max, runs.order, np.zeros((), own.dtype), reverse=True)
