@@ -35,7 +35,9 @@ def added(data, indices, updates):
 class MemorySafetyTest(parameterized.TestCase):
     def test_fuzzed_calls_reach_every_schedule(self):
         reached = fuzz.run(range(150), inputs=6)
-        self.assertContainsSubset(["copies", "owners", "rows", "prefetching", "one task"], reached)
+        self.assertContainsSubset(
+            ["copies", "owners", "tiles", "rows", "prefetching", "one task"], reached
+        )
 
     @parameterized.parameters("prod", "std", "argmax", "softmax")
     def test_fused_kernels(self, name):
