@@ -1,4 +1,4 @@
-"""Times the import and the first call in fresh processes, with the kernel cache empty and filled."""
+"""Times the import and the first call in fresh processes, with an empty and a filled cache."""
 
 import os
 import subprocess

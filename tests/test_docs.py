@@ -43,7 +43,7 @@ def test_notebook():
 
 
 def test_graph_network_learns():
-    output = output_of(start_python("-m", "examples.gcn", "--steps", "100"))
+    output = output_of(start_python("-m", "examples.gcn"))
     pattern = r"accuracy ([\d.]+)%.* (\d+) CPU kernel calls"
     (ours, kernels), (builtin, _) = re.findall(pattern, output)
     assert float(ours) > 90 and abs(float(ours) - float(builtin)) < 2

@@ -194,6 +194,47 @@ class InPlaceTest(parameterized.TestCase):
         self.assertLess(analysis.temp_size_in_bytes, data.nbytes // 2)
 
 
+class OriginTest(parameterized.TestCase):
+    @parameterized.product(
+        reduction=("add", "max", "update"),
+        weights_shape=((9000, 1, 1), (9000, 4, 1), (1, 1, 5), ()),
+    )
+    def test_weighted_updates_are_not_materialised(self, reduction, weights_shape):
+        data, indices, updates = rows_problem(9000, 4000, 4, 5)
+        weights = np.random.default_rng(1).standard_normal(weights_shape, np.float32)
+        scatter = partial(js.scatter_slices, data, indices, reduction=reduction)
+        fused = jax.jit(lambda w, u: scatter(w * u)).lower(weights, updates).compile()
+        self.assertNotIn(" multiply(", fused.as_text())
+        assert_close(fused(weights, updates), scatter(weights * updates), 0)
+
+    @parameterized.parameters(
+        (np.int8, np.uint32),
+        (np.uint8, np.int32),
+        (np.int16, np.float32),
+        (np.float32, jnp.bfloat16),
+        (jnp.bfloat16, np.float16),
+        (np.float16, np.float32),
+        (np.float32, np.complex64),
+    )
+    def test_casts_inside_the_program(self, source, target):
+        data, updates = (np.array([-3, 100, 7]) + 0.3).astype(np.float32), np.array([5, 0.7, -9])
+        data, updates = (
+            abs(x).astype(source) if source == np.uint8 else x.astype(source)
+            for x in (data, updates)
+        )
+        indices = np.array([2, -1, 0], np.int8)
+
+        def cast_and_add(data, indices, updates):
+            arguments = data.astype(target), indices.astype(int), updates.astype(target)
+            return js.scatter_add(*arguments, implementation="native")
+
+        wanted = data.astype(target), indices, updates.astype(target)
+        assert_close(
+            jax.jit(cast_and_add)(data, indices, updates),
+            reference.scatter("elements", *wanted, "add"),
+        )
+
+
 def header_offsets(struct):
     """The byte offset of each field of a struct in XLA's header, and the struct's ctypes twin."""
     header = re.sub(r"//.*", "", abi.header())

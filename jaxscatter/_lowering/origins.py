@@ -1,6 +1,6 @@
 """Looks behind a kernel's arguments, since XLA cannot fuse anything into a custom call.
 
-A kernel can broadcast and widen as it reads, so it is given the array from before those steps.
+A kernel can broadcast, widen and weigh as it reads, so it is given the array from before those steps.
 What is found here changes only the speed of a call, never its result.
 """
 
@@ -60,6 +60,17 @@ def find(value: Any, aval: ShapedArray) -> Origin:
     unsharded = aval.sharding.update(spec=[None] * len(stored))
     aval = aval.update(shape=stored, dtype=dtype, sharding=unsharded)
     return Origin(origin, aval, tuple(shape), whole and not _belongs_to_caller(origin))
+
+
+def weighted(value: Any, aval: ShapedArray) -> tuple[Any, Any] | None:
+    """The factors of `value`, if it is an array times broadcast weights, as messages often are."""
+    if aval.dtype not in (np.float32, np.float64) or not isinstance(value, ir.OpResult):
+        return None
+    if value.owner.operation.name != "stablehlo.multiply":
+        return None
+    left, right = value.owner.operation.operands
+    smallest = min(find(factor, aval).aval.size for factor in (left, right))
+    return (left, right) if smallest < aval.size else None
 
 
 def _widened_from(conversion: Any, wide: np.dtype) -> np.dtype | None:

@@ -85,12 +85,16 @@ def _scatter_rule(
         options = (layout, indexing, reduction, mark, chosen.ordered)
         return _lower(ctx, lambda t, u, i: xla.scatter(t, u, i, *options), values)
 
-    def run(writable: bool, table: jax.Array, updates: jax.Array, indices: jax.Array) -> jax.Array:
-        body = native.Body(None, (dtype,), reduction)
-        where = (indices, layout, indexing, dtype)
-        return native.scatter(
-            body, table, [("values", updates)], *where, writable=writable, mark=mark
-        )
+    body = native.Body(None, (dtype,), reduction)
+    if factors := origins.weighted(values[1], ctx.avals_in[1]):
+        body = native.Body(jax.lax.mul, (dtype, dtype), reduction)
+        values = (values[0], *factors, values[2])
+        ctx = ctx.replace(avals_in=[ctx.avals_in[number] for number in (0, 1, 1, 2)])
+
+    def run(writable: bool, table: jax.Array, *arrays: jax.Array) -> jax.Array:
+        streams: list[tuple[Side, jax.Array]] = [("values", x) for x in arrays[:-1]]
+        where = (arrays[-1], layout, indexing, dtype)
+        return native.scatter(body, table, streams, *where, writable=writable, mark=mark)
 
     return _lower_native(ctx, run, values)
 

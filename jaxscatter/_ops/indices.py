@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import checkify
 
 from jaxscatter._dtypes import INT32_MAX
 from jaxscatter._layout import Indexing, Shape
@@ -64,8 +65,6 @@ def prepare(
 
 
 def report_to_checkify(name: str, indices: jax.Array, sizes: Shape, indexing: Indexing) -> None:
-    from jax.experimental import checkify  # as slow to import as this whole package
-
     if 0 in indices.shape:
         return
     in_range = apply_mode(indices, sizes, indexing)[1].ravel()
