@@ -14,6 +14,9 @@ from tests import fake_xla
 from tests.problems import Problem
 from tests.support import IMPLEMENTATIONS
 
+# Unconstrained draws seldom reach tiles or copies of the table.
+_LEANINGS = ({}, {}, {}, {"form": "elements", "rank": 3}, {"rank": 1, "budget": 30, "updates": 900})
+
 
 def run(seeds, inputs):
     """Returns how many inputs reached each way of scheduling."""
@@ -21,7 +24,9 @@ def run(seeds, inputs):
     for seed in seeds:
         random, runtime = np.random.default_rng(seed), fake_xla.Runtime()
         with jax.enable_x64(True), fake_xla.small_machine(random), runtime.installed():
-            check = Problem.draw(random).checker(random, IMPLEMENTATIONS)
+            check = Problem.draw(random, **_LEANINGS[seed % len(_LEANINGS)]).checker(
+                random, IMPLEMENTATIONS
+            )
             for _ in range(inputs):
                 runtime.threads = int(random.choice([0, 1, 2, 5]))
                 runtime.at_end, runtime.late = random.random(2) < (0.5, 0.2)

@@ -46,7 +46,9 @@ class Problem:
     )
 
     @classmethod
-    def draw(cls, random, *, form=None, operation=None, dtype=None, rank=None, budget=400):
+    def draw(
+        cls, random, *, form=None, operation=None, dtype=None, rank=None, budget=400, updates=1600
+    ):
         form = form or _pick(random, FORMS)
         operation = operation or _pick(random, ("gather", "gather", *REDUCTIONS))
         if dtype is None:
@@ -63,7 +65,7 @@ class Problem:
             )
 
         shape, axis = sizes(rank, budget), int(random.integers(-rank, rank))
-        axes, room = {"axis": axis}, 4 * budget * max(1, shape[axis]) // max(1, math.prod(shape))
+        axes, room = {"axis": axis}, updates * max(1, shape[axis]) // max(1, math.prod(shape))
         if form == "elements":
             index_shape = [
                 n if random.random() < 0.8 else min(n, _pick(random, (1, 2))) for n in shape
@@ -74,7 +76,7 @@ class Problem:
         else:
             batch = int(random.integers(0, rank)) if random.random() < 0.4 else 0
             length = int(random.integers(0, rank - batch + 1))
-            room = 4 * budget // max(1, math.prod(shape[:batch] + shape[batch + length :]))
+            room = updates // max(1, math.prod(shape[:batch] + shape[batch + length :]))
             index_shape = [*shape[:batch], *sizes(_pick(random, (0, 1, 1, 2)), room)]
             axes = {"batch_dims": batch, "index_axis": _pick(random, (-1, -1, 0))}
             index_shape.insert(len(index_shape) if axes["index_axis"] else 0, length)

@@ -94,7 +94,8 @@ class _Operation:
             return
         operands = self.kernel.buffers[: -1 if self.kernel.coordinates else None]
         scalars = [jax.ShapeDtypeStruct((), access.dtype) for access in operands]
-        jaxpr = jax.make_jaxpr(self.kernel.body)(*scalars).jaxpr
+        with jax.enable_x64(True):
+            jaxpr = jax.make_jaxpr(self.kernel.body)(*scalars).jaxpr
         rows = [self._address(number) for number in range(len(operands))]
 
         def chunk(arithmetic: Arithmetic, start: ir.Value) -> ir.Value:

@@ -1,6 +1,6 @@
 """Looks behind a kernel's arguments, since XLA cannot fuse anything into a custom call.
 
-A kernel can broadcast, widen and weigh as it reads, so it is given the array from before those steps.
+A kernel can broadcast, widen and weigh as it reads, so it gets the arrays from before that.
 What is found here changes only the speed of a call, never its result.
 """
 
