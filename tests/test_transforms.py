@@ -171,6 +171,14 @@ class LoweringTest(parameterized.TestCase):
         for head in on_floats:
             self.assertIn("unique_indices = true", head)
 
+    @parameterized.parameters(np.float32, np.complex64)
+    def test_long_sums_need_no_float64_on_a_tpu(self, dtype):
+        data, ids = jnp.full(1 << 17, 0.1, dtype), jnp.zeros(1 << 17, int)
+        mean = jax.jit(partial(js.segment_mean, num_segments=2))
+        exported = jax.export.export(mean, platforms=("cpu", "tpu"))(data, ids)
+        self.assertNotIn("f64", exported.mlir_module())
+        assert_close(exported.call(data, ids), [0.1, 0], 1e-6)
+
     def test_default_choice(self):
         small, large = jnp.zeros(10_000, int), jnp.zeros(100_000, int)
         for function in (js.gather, lambda x, i: js.scatter_add(x, i, 1)):

@@ -33,6 +33,7 @@ class Scatter:
     indexing: Indexing
     reduction: Reduction
     dtype: np.dtype
+    target: Target
     include_self: bool = True
     mark: bool = False
 
@@ -41,13 +42,19 @@ class Scatter:
         return not (self.indexing.unique or self.layout.updates == 1)
 
     @property
+    def is_long_sum(self) -> bool:
+        layout = self.layout
+        long = not layout.is_static or layout.updates >= LONG_SUM * layout.positions
+        return long and self.reduction.sums and self.may_collide
+
+    @property
     def accumulator(self) -> np.dtype:
         """The dtype that the updates must be folded in."""
-        dtype, layout = self.dtype, self.layout
+        dtype = self.dtype
         if self.reduction is UPDATE or not is_inexact(dtype):
             return dtype
-        long = not layout.is_static or layout.updates >= LONG_SUM * layout.positions
-        if self.reduction.sums and self.may_collide and long:
+        # Without float64 a long sum is added in a tree, but a tree needs a known size.
+        if self.is_long_sum and (self.target.has_float64 or not self.layout.is_static):
             return np.promote_types(arithmetic_dtype(dtype), np.float64)
         rounds_twice = self.reduction is MEAN or (self.reduction.rounds and self.may_collide)
         # Neither implementation has arithmetic on 8-bit floats.
@@ -64,7 +71,7 @@ class Scatter:
 Rewrite = Callable[[Scatter, jax.Array, jax.Array, jax.Array], jax.Array]
 
 
-def choose(call: Scatter, target: Target) -> Rewrite | None:
+def choose(call: Scatter) -> Rewrite | None:
     """The rewrite that `call` needs next, or `None` if it is a plain scatter."""
     if call.reduction is MEAN or call.accumulator != call.dtype:
         if _touches_little(call):
@@ -74,12 +81,14 @@ def choose(call: Scatter, target: Target) -> Rewrite | None:
         return _integer_mean if kind(call.dtype) == "integer" else _mean
     if not call.may_collide:
         return None
+    target = call.target
     if call.reduction is UPDATE:
-        return _winners_only if not target.ordered or _mostly_overwritten(call, target) else None
-    order_matters = call.reduction.rounds and is_inexact(call.dtype)
-    if order_matters and call.indexing.deterministic and not target.ordered:
-        return _in_fixed_order
-    return None
+        return _winners_only if not target.ordered or _mostly_overwritten(call) else None
+    if not (call.reduction.rounds and is_inexact(call.dtype)):
+        return None
+    would_race = call.indexing.deterministic and not target.ordered
+    would_stall = call.is_long_sum and jnp.finfo(call.dtype).bits < 64
+    return _in_fixed_order if would_race or would_stall else None
 
 
 def _touches_little(call: Scatter) -> bool:
@@ -92,10 +101,10 @@ def _touches_little(call: Scatter) -> bool:
     return math.prod(layout.table) > compacting
 
 
-def _mostly_overwritten(call: Scatter, target: Target) -> bool:
+def _mostly_overwritten(call: Scatter) -> bool:
     layout = call.layout
     row = math.prod(layout.values) // math.prod(layout.per_index().values)
-    return target.native and row >= _WIDE_ROW and layout.updates >= 4 * layout.positions
+    return call.target.native and row >= _WIDE_ROW and layout.updates >= 4 * layout.positions
 
 
 def _on_touched_positions(
@@ -159,7 +168,7 @@ def _winners_only(
 def _in_fixed_order(
     call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array
 ) -> jax.Array:
-    """Sorts the updates and reduces each run in a fixed tree, which leaves nothing to race."""
+    """Sorts the updates and reduces each run in a fixed tree, which neither races nor stalls."""
     runs = Runs.of(indices, call.layout, call.indexing)
     combine = call.reduction.merge or call.reduction.combine
     totals = runs.scan(combine, runs.sort(updates), call.reduction.identity(call.dtype))

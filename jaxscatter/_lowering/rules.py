@@ -17,7 +17,7 @@ from jaxscatter._positions import apply_mode
 from jaxscatter._primitives import gather, scatter
 from jaxscatter._primitives.definitions import full, fused_p, gather_p, scatter_p
 from jaxscatter._primitives.shapes import fused_layout
-from jaxscatter._reductions import Reduction
+from jaxscatter._reductions import UPDATE, Reduction
 from jaxscatter._terms import Term
 
 
@@ -78,8 +78,8 @@ def _scatter_rule(
     chosen = target.choose(ctx, indexing, layout, values[0])
     if layout.is_empty:
         return [values[0]]
-    call = rewrites.Scatter(layout, indexing, reduction, dtype, include_self, mark)
-    if rewrite := rewrites.choose(call, chosen):
+    call = rewrites.Scatter(layout, indexing, reduction, dtype, chosen, include_self, mark)
+    if rewrite := rewrites.choose(call):
         return _lower(ctx, partial(rewrite, call), values)
     if not chosen.native:
         options = (layout, indexing, reduction, mark, chosen.ordered)
@@ -107,7 +107,7 @@ def _fused_rule(ctx: Any, *values: Any, **params: Any) -> Any:
     has_8_bit_floats = any(
         is_narrow_float(each) and each.itemsize == 1 for each in (*dtypes, dtype)
     )
-    wide = rewrites.Scatter(layout, indexing, reduction, dtype).accumulator if reduction else dtype
+    wide = rewrites.Scatter(layout, indexing, reduction or UPDATE, dtype, chosen).accumulator
     if layout.is_empty or has_8_bit_floats or not chosen.native:
         return _lower(ctx, partial(_unfused, layout=layout, wide=wide, **params), values)
 

@@ -27,16 +27,19 @@ class Target:
       native: whether the CPU kernel runs it.
       ordered: whether its updates are applied in row-major order. StableHLO leaves the order open,
         so XLA is trusted only by default and on one CPU, where its scatter is a single loop.
+      has_float64: whether every platform that the program is for has it in hardware.
     """
 
     native: bool
     ordered: bool
+    has_float64: bool = True
 
 
 def choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any = None) -> Target:
     """`table` is the lowered value of the table that a scatter updates."""
+    has_float64 = "tpu" not in ctx.module_context.platforms
     if indexing.implementation == "xla":
-        return Target(native=False, ordered=False)
+        return Target(native=False, ordered=False, has_float64=has_float64)
     elsewhere = _why_not_one_cpu(ctx.module_context)
     obstacle = elsewhere or _why_no_kernel([aval.dtype for aval in ctx.avals_in])
     if indexing.implementation == "native":
@@ -50,7 +53,7 @@ def choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any = None) -> T
         math.prod(layout.values) >= SMALLEST_NATIVE_WORK
         or (table is not None and _is_slow_in_xla(table, ctx.avals_in[0]))
     )
-    return Target(native, ordered=not elsewhere)
+    return Target(native, ordered=not elsewhere, has_float64=has_float64)
 
 
 def _is_slow_in_xla(table: Any, aval: Any) -> bool:
