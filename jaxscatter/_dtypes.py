@@ -37,6 +37,11 @@ def widen(x: jax.Array) -> jax.Array:
     return x.astype(arithmetic_dtype(x.dtype))
 
 
+def exact_quotient(total: jax.Array, counts: jax.Array) -> jax.Array:
+    """`total / counts`. XLA would multiply by the reciprocal of a broadcast, and round twice."""
+    return total / jnp.where(jnp.isnan(total), 1, counts.astype(total.dtype))
+
+
 def position_dtype(length: Any) -> np.dtype:
     """The narrowest of int32 and int64 that can count to `length`, which may be symbolic."""
     return np.dtype(np.int64 if isinstance(length, int) and length > INT32_MAX else np.int32)

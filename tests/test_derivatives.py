@@ -141,6 +141,16 @@ class TransposeTest(parameterized.TestCase):
         expected = jax.jit(lambda: jax.vjp(dense, *arguments)[1](cotangent))()
         assert_trees_close(jax.jit(jax.linear_transpose(ours, *arguments))(cotangent), expected)
 
+    @on_both()
+    def test_integers(self, implementation):
+        x, options = jnp.array([1, 2, 3]), {"implementation": implementation}
+        read = jax.linear_transpose(lambda x: js.gather(x, [0, 0, 1], **options), x)
+        write = jax.linear_transpose(
+            lambda d, u: js.scatter_elements(d, [0, 0, 1], u, **options), x, x
+        )
+        assert_close(read(x), [[3, 3, 0]])
+        assert_close(write(x), [[0, 0, 3], [0, 1, 2]])
+
     def test_nonlinear_reductions_refuse(self):
         function = scatter_in("nd", reduction="max", mode="drop")
         data, updates = draw(SHAPE, incidence("nd", "drop")[0])
@@ -165,6 +175,16 @@ class EdgeTest(parameterized.TestCase):
 
         for derivative in (jax.grad, jax.jacfwd):
             np.testing.assert_allclose(jax.jit(derivative(total))(factors), expected, 1e-5)
+
+    @on_both()
+    def test_slopes_too_small_for_the_dtype(self, implementation):
+        def product(x):
+            return js.segment_prod(x, [0, 0, 0], implementation=implementation)[0]
+
+        tangent = jax.jvp(product, (jnp.array([1e-30, 1e-30, 1]),), (jnp.array([0, 0, 1e30]),))[1]
+        np.testing.assert_allclose(tangent, 1e-30, 1e-5)
+        hessian = jax.jit(jax.hessian(product))(jnp.array([1e-20, 1e-20, 1]))
+        np.testing.assert_allclose(hessian[2], [1e-20, 1e-20, 0], 1e-5)
 
     @on_both(reduction=REDUCTIONS)
     def test_dropped_updates_have_no_effect(self, implementation, reduction):

@@ -188,7 +188,7 @@ class InPlaceTest(parameterized.TestCase):
 
     @parameterized.parameters("sum", "max", "mean", "std", "argmax", "logsumexp")
     def test_no_temporary_of_the_updates_size(self, name):
-        data, ids = jnp.ones((50_000, 32), jnp.bfloat16), jnp.zeros(50_000, int)
+        data, ids = jnp.ones((200_000, 32), jnp.bfloat16), jnp.zeros(200_000, int)
         function = jax.jit(partial(getattr(js, f"segment_{name}"), num_segments=500))
         analysis = function.lower(data, ids).compile().memory_analysis()
         self.assertLess(analysis.temp_size_in_bytes, data.nbytes // 2)

@@ -78,6 +78,27 @@ class ValueTest(parameterized.TestCase):
             assert_close(actual, reference.segments("var", data, ids, 4, ddof=ddof).real, 1e-5)
 
     @on_both()
+    def test_variance_of_outliers_and_of_equal_values(self, implementation):
+        data = np.float32(1e3 + np.random.default_rng(0).normal(size=10**6))
+        data[0] = 0
+        variance = segment("var", implementation)
+        assert_close(
+            variance(data, np.zeros(len(data), int), 10**5)[0], data.astype(float).var(), 0.01
+        )
+        ids = np.repeat(np.arange(120), np.arange(1, 121))
+        assert_close(
+            variance(jnp.full((len(ids), 3), jnp.array([[0.1, 3e38, -7.7]])), ids),
+            np.zeros((120, 3)),
+            0,
+        )
+
+    @on_both()
+    def test_signed_zeros(self, implementation):
+        zeros, ids = jnp.array([-0.0, 0.0, 0.0, -0.0]), [0, 0, 1, 1]
+        self.assertFalse(np.signbit(segment("max", implementation)(zeros, ids)).any())
+        self.assertTrue(np.signbit(segment("min", implementation)(zeros, ids)).all())
+
+    @on_both()
     def test_fill_value_goes_by_count(self, implementation):
         for name, value in (
             ("sum", 0),
@@ -155,6 +176,13 @@ class DerivativeTest(parameterized.TestCase):
         function = partial(segment(name, implementation), segment_ids=ids)
         for jacobian in jax.jit(lambda x: (jax.jacfwd(function)(x), jax.jacrev(function)(x)))(x):
             self.assertTrue(np.isfinite(jacobian).all())
+
+    @on_both(name=("softmax", "log_softmax"), derivative=(jax.jacfwd, jax.jacrev))
+    def test_narrow_floats_round_once(self, implementation, name, derivative):
+        x = jnp.array([7, 0, 1], jnp.bfloat16)
+        actual = derivative(partial(segment(name, implementation), segment_ids=[0, 0, 0]))(x)
+        expected = derivative(getattr(jax.nn, name))(x.astype(np.float32))
+        np.testing.assert_allclose(np.asarray(actual, np.float32), expected, 2**-8)
 
     @on_both()
     def test_masked_logits(self, implementation):

@@ -246,7 +246,7 @@ class ShardingTest(parameterized.TestCase):
         self.assertNotRegex(compiled.as_text(), "all-gather|all-reduce|all-to-all|collective-")
 
     @parameterized.product(
-        axis_type=(AxisType.Auto, AxisType.Explicit), name=("sum", "max", "softmax", "std")
+        axis_type=(AxisType.Auto, AxisType.Explicit), name=("sum", "max", "prod", "softmax", "std")
     )
     def test_sharded_updates(self, axis_type, name):
         mesh, random = jax.make_mesh((2,), ("x",), (axis_type,)), np.random.default_rng(0)
@@ -261,6 +261,13 @@ class ShardingTest(parameterized.TestCase):
             sharded = placed(mesh, x, "x"), placed(mesh, ids, "x")
             self.assertFalse(uses_kernel(run.lower(*sharded).as_text()))
             assert_trees_close(run(*sharded), expected, 1e-4)
+
+    def test_gradient_of_sharded_overwrites_of_a_large_table(self):
+        mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,))
+        gradient = jax.grad(lambda u, i: js.scatter_elements(jnp.zeros(9000), i, u).sum())
+        with jax.set_mesh(mesh):
+            arguments = (placed(mesh, x, "x") for x in (np.ones(4), np.array([5, 7, 5, 1])))
+            assert_close(jax.jit(gradient)(*arguments), [0, 1, 1, 1])
 
     @on_both(name=("gather", "sum", "max", "prod", "logsumexp", "var"))
     def test_shard_map_where_only_the_indices_vary(self, implementation, name):

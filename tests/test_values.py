@@ -84,6 +84,12 @@ class ValueTest(parameterized.TestCase):
             result = js.scatter_elements(data, [0, 0, 1, 1], updates, **options)
         assert_close(result, np.array([high - 1, low], dtype))
 
+    @on_both(deterministic=(False, True))
+    def test_updates_whose_own_product_overflows(self, implementation, deterministic):
+        options = {"deterministic": deterministic, "implementation": implementation}
+        result = js.scatter_elements([1e-30, 0], [0, 0, 1, 1], 1e30, reduction="mul", **options)
+        assert_close(result, [1e30, 0])
+
     @on_both()
     def test_mean_of_equal_values_is_exact(self, implementation):
         ids = np.repeat(np.arange(120), np.arange(1, 121))
@@ -131,7 +137,7 @@ class ValueTest(parameterized.TestCase):
         words, options = np.asarray(jax.random.key_data(keys)), {"implementation": implementation}
         read = js.gather(keys, [[2], [0]], axis=1, **options)
         assert_close(jax.random.key_data(read), words[[[0], [1]], [[2], [0]]])
-        written = js.scatter_nd(keys, [[0, 1], [0, 1]], keys[1, :2], **options)
+        written = js.scatter_nd(keys, [[0, 1], [0, 1]], list(keys[1, :2]), **options)
         self.assertEqual(written.dtype, keys.dtype)
         assert_close(jax.random.key_data(written)[0], words[[0, 1, 0], [0, 1, 2]])
 

@@ -16,10 +16,16 @@ from llvmlite import ir
 from jaxscatter._dtypes import is_narrow_float, kind
 
 _FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}
+WORD = ir.IntType(64)
 _INT32 = ir.IntType(32)
 _FLOAT32 = np.dtype(np.float32)
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "gt": ">"}
 _ARITHMETIC = {"add": "add", "add_any": "add", "sub": "sub", "mul": "mul"}
+
+
+def declare(module: ir.Module, name: str, arguments: list[ir.Value], result: Any = WORD) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return module.globals.get(name) or ir.Function(module, signature, name)
 
 
 class Arithmetic:
@@ -71,11 +77,12 @@ class Arithmetic:
         match name:
             case "convert_element_type":
                 return self._convert(x[0], dtype, result)
+            case "min" | "max" if inexact:
+                vector = x[0].type
+                intrinsic = f"llvm.{name}imum.v{vector.count}{vector.element.intrinsic_name}"
+                return builder.call(declare(builder.module, intrinsic, x, vector), x)
             case "min" | "max":
-                first = self._compare("<" if name == "min" else ">", dtype, *x)
-                best = builder.select(first, *x)  # already NaN if the second one is
-                is_nan = self._compare("!=", dtype, x[0], x[0])
-                return builder.select(is_nan, x[0], best)
+                return builder.select(self._compare("<" if name == "min" else ">", dtype, *x), *x)
             case "select_n":
                 return builder.select(builder.trunc(x[0], self._integers(1)), x[2], x[1])
             case "and" | "or":

@@ -7,12 +7,11 @@ from typing import Any
 import jax
 from llvmlite import ir
 
-from jaxscatter._cpu.arithmetic import Arithmetic
+from jaxscatter._cpu.arithmetic import WORD, Arithmetic, declare
 from jaxscatter._cpu.formats import BUFFER, SLAB
 from jaxscatter._cpu.kernel import Access, Kernel
 
 ENTRY = "entry"
-WORD = ir.IntType(64)
 POINTER = ir.PointerType()
 _BYTE, _INT32 = ir.IntType(8), ir.IntType(32)
 _CACHE_LINE = 64
@@ -23,11 +22,6 @@ _RUNS_AHEAD = 8
 def loop_names(kernel: Kernel) -> tuple[str, ...]:
     """The functions of `loops` that the kernel's module must be linked with."""
     return ("owned", "locate", "candidates", "owner_of") if kernel.owned else ("direct", "locate")
-
-
-def declare(module: ir.Module, name: str, arguments: list[ir.Value], result: Any = WORD) -> Any:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return module.globals.get(name) or ir.Function(module, signature, name)
 
 
 def _owner_of(module: ir.Module) -> ir.Value:

@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscatter._dtypes import arithmetic_dtype, is_inexact, kind
+from jaxscatter._dtypes import arithmetic_dtype, exact_quotient, is_inexact, kind
 from jaxscatter._layout import Indexing, Layout
 from jaxscatter._lowering.target import Target
 from jaxscatter._positions import mark_lost
 from jaxscatter._primitives import gather, scatter
 from jaxscatter._primitives.duplicates import SORT_COST, Runs, count, last_writer, winners
-from jaxscatter._reductions import ADD, MEAN, UPDATE, Reduction
+from jaxscatter._primitives.product import running_products
+from jaxscatter._reductions import ADD, MEAN, MUL, UPDATE, Reduction
 
 LONG_SUM = 1000  # updates for each position, from which float32 is too narrow an accumulator
 _PASSES_TO_COMPACT = 8  # `_on_touched_positions` costs about this many passes over the updates
@@ -131,9 +132,7 @@ def _mean(call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Arra
     adding = dataclasses.replace(call, reduction=ADD)
     total = adding.bind(table.astype(wide), updates.astype(wide), indices)
     counts = count(indices, call.layout, call.indexing) + int(call.include_self)
-    # XLA would multiply by the reciprocal of a mere broadcast, and round twice.
-    divisor = jnp.where(total == 0, 1, counts.astype(wide))
-    return jnp.where(counts > 1, total / divisor, total).astype(call.dtype)
+    return jnp.where(counts > 1, exact_quotient(total, counts), total).astype(call.dtype)
 
 
 def _integer_mean(
@@ -170,7 +169,10 @@ def _in_fixed_order(
 ) -> jax.Array:
     """Sorts the updates and reduces each run in a fixed tree, which neither races nor stalls."""
     runs = Runs.of(indices, call.layout, call.indexing)
-    combine = call.reduction.merge or call.reduction.combine
-    totals = runs.scan(combine, runs.sort(updates), call.reduction.identity(call.dtype))
-    table = scatter(table, totals, runs.end_coordinates, runs.indexing, call.reduction)
+    if call.reduction is MUL:
+        totals, reduction = running_products(table, updates, runs), UPDATE
+    else:
+        reduction = call.reduction
+        totals = runs.scan(jnp.add, runs.sort(updates), reduction.identity(call.dtype))
+    table = scatter(table, totals, runs.end_coordinates, runs.indexing, reduction)
     return call.marked(table, indices)

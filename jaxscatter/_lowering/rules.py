@@ -15,7 +15,7 @@ from jaxscatter._layout import Indexing, Layout, Shape, Side
 from jaxscatter._lowering import native, origins, rewrites, target, xla
 from jaxscatter._positions import apply_mode
 from jaxscatter._primitives import gather, scatter
-from jaxscatter._primitives.definitions import full, fused_p, gather_p, scatter_p
+from jaxscatter._primitives.definitions import full, fused_p, gather_p, scatter_p, with_result_type
 from jaxscatter._primitives.shapes import fused_layout
 from jaxscatter._reductions import UPDATE, Reduction
 from jaxscatter._terms import Term
@@ -23,17 +23,14 @@ from jaxscatter._terms import Term
 
 def _lower(ctx: Any, function: Callable[..., jax.Array], values: Sequence[Any]) -> Any:
     """Lowers a JAX function. Inside it, 64-bit accumulators exist whether x64 is on or not."""
-    sharding = ctx.avals_out[0].sharding
-    if sharding.mesh.explicit_axes:
-        axes = sharding.mesh.explicit_axes
-        function = jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding)
+    function = with_result_type(ctx.avals_out[0], function)
 
     # Only tracing is affected: lowering under x64 would also widen symbolic dimensions.
     def with_x64(*arrays: jax.Array) -> jax.Array:
         with jax.enable_x64(True):
             return function(*arrays)
 
-    with jax.sharding.use_abstract_mesh(sharding.mesh):
+    with jax.sharding.use_abstract_mesh(ctx.avals_out[0].sharding.mesh):
         return mlir.lower_fun(with_x64, multiple_results=False)(ctx, *values)
 
 

@@ -20,7 +20,7 @@ from jaxscatter._layout import Indexing, Layout, Shape
 from jaxscatter._ops import indices as index_checks
 from jaxscatter._ops import values
 from jaxscatter._ops.forms import Form
-from jaxscatter._ops.options import Options, parse_options, parse_reduction
+from jaxscatter._ops.options import Options, as_flag, parse_options, parse_reduction
 from jaxscatter._positions import apply_mode
 from jaxscatter._primitives.definitions import full
 from jaxscatter._primitives.duplicates import count
@@ -40,7 +40,10 @@ def scatter(
     include_self: bool,
     keywords: Any,
 ) -> jax.Array:
-    row = parse_reduction(name, reduction)
+    row, include_self = (
+        parse_reduction(name, reduction),
+        as_flag(name, "include_self", include_self),
+    )
     if row is SUB and not include_self:
         raise ValueError(
             f"{name}: reduction='sub' needs the old value to subtract from, so include_self must "
@@ -48,7 +51,7 @@ def scatter(
         )
     data, indices, form, options = _prepare(name, shape_rule, axes, data, indices, keywords)
     updates = values.as_dtype(name, "updates", updates, data.dtype)
-    return _scatter(data, indices, updates, name, form, options, row.name, bool(include_self))
+    return _scatter(data, indices, updates, name, form, options, row.name, include_self)
 
 
 def gather(

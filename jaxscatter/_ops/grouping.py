@@ -17,7 +17,7 @@ from jaxscatter._layout import Indexing, Layout, Side
 from jaxscatter._ops import canonical, forms, values
 from jaxscatter._ops import indices as index_checks
 from jaxscatter._ops.forms import Form
-from jaxscatter._ops.options import Options, check_keywords, parse_options
+from jaxscatter._ops.options import Options, parse_options
 from jaxscatter._positions import mark_lost
 from jaxscatter._primitives.definitions import full
 from jaxscatter._primitives.duplicates import count
@@ -103,14 +103,16 @@ class Statistic:
         settings: tuple[Any, ...] = (),
     ) -> jax.Array:
         name = self.name
-        check_keywords(name, keywords, ("mode", "deterministic", "implementation"))
         mode = keywords.get("mode")
-        mode = (
-            _JAX_MODES.get(mode, mode) if isinstance(mode, lax.GatherScatterMode | None) else mode
-        )
-        options = parse_options(name, {**keywords, "mode": mode})._replace(
-            wrap_negative_indices=False, unique_indices=unique_indices
-        )
+        if isinstance(mode, lax.GatherScatterMode | None):
+            mode = _JAX_MODES.get(mode, mode)
+        defaults = {"wrap_negative_indices": False, "unique_indices": unique_indices}
+        options = parse_options(name, {**defaults, **keywords, "mode": mode})
+        if options.wrap_negative_indices:
+            raise ValueError(
+                f"{name}: wrap_negative_indices must be False, because a negative segment id is "
+                "padding. To count from the end, pass mode='wrap'."
+            )
 
         ids = index_checks.as_indices(name, "segment_ids", segment_ids)
         data = values.as_data(name, data)

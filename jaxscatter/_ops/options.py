@@ -43,11 +43,10 @@ class IndexOptions(ExecutionOptions, total=False):
 
 
 class Options(NamedTuple):
-    """Checked `IndexOptions`."""
+    """Checked `IndexOptions`. Nothing has a use for `indices_are_sorted`."""
 
     mode: str = "strict"
     wrap_negative_indices: bool = True
-    indices_are_sorted: bool = False
     unique_indices: bool = False
     deterministic: bool = False
     implementation: str | None = None
@@ -62,25 +61,39 @@ class Options(NamedTuple):
             outer,
             inner,
             mode,
-            wrap_negative=bool(self.wrap_negative_indices),
-            unique=bool(self.unique_indices) and mode == "drop",  # the others make duplicates
-            deterministic=bool(self.deterministic),
+            wrap_negative=self.wrap_negative_indices,
+            unique=self.unique_indices and mode == "drop",  # the others make duplicates
+            deterministic=self.deterministic,
             implementation=self.implementation,
         )
 
 
-def check_keywords(name: str, given: Any, allowed: Any) -> None:
-    for keyword in given:
-        if keyword not in allowed:
-            raise TypeError(f"{name}() got an unexpected keyword argument '{keyword}'")
+def as_flag(name: str, argument: str, value: Any) -> bool:
+    try:
+        return bool(value)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{name}: {argument} must be True or False, but is {value!r}. Under jit, close over it "
+            "or list it in static_argnames."
+        ) from None
 
 
 def parse_options(name: str, given: Any) -> Options:
-    check_keywords(name, given, Options._fields)
-    options = Options(**given)
+    checked: dict[str, Any] = {}
+    for keyword, value in given.items():
+        if keyword not in IndexOptions.__annotations__:
+            raise TypeError(f"{name}() got an unexpected keyword argument '{keyword}'")
+        is_flag = IndexOptions.__annotations__[keyword] is bool
+        checked[keyword] = as_flag(name, keyword, value) if is_flag else value
+    checked.pop("indices_are_sorted", None)
+    options = Options(**checked)
     if not isinstance(options.mode, str) or options.mode not in _PRIMITIVE_MODES:
         meant = _SPELLINGS.get(str(options.mode))
-        remedy = f" To combine updates that way, pass reduction='{meant}'." if meant else ""
+        remedy = (
+            f" To combine updates that way, pass reduction='{meant}'."
+            if meant and name.startswith("scatter")
+            else ""
+        )
         raise ValueError(
             f"{name}: mode must be one of {_listed(_PRIMITIVE_MODES)}, but is {options.mode!r}. "
             f"It says what an index out of range does.{remedy}"

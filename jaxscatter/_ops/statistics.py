@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxscatter._dtypes import arithmetic_dtype, extreme, is_inexact, kind, widen
+from jaxscatter._dtypes import arithmetic_dtype, exact_quotient, extreme, is_inexact, kind, widen
 from jaxscatter._layout import Side
 from jaxscatter._ops.grouping import Grouping, Statistic
 from jaxscatter._positions import ordinals
@@ -88,11 +88,15 @@ def _sum_of_squares_jvp(
 
 
 def _squares_and_centre(grouping: Grouping, data: jax.Array) -> tuple[jax.Array, Sided]:
-    """Holds the mean as one of the segment's values plus an offset, so that nothing cancels."""
+    """Holds the mean as a rough estimate plus its error, so that nothing cancels."""
     dtype = arithmetic_dtype(data.dtype)
-    pivoted: Sided = (("values", data), ("table", grouping.reduce(lax.stop_gradient(data), MIN)))
-    offset = grouping.reduce_term(lax.sub, *pivoted, dtype=dtype)
-    centred: Sided = (*pivoted, ("table", offset / jnp.maximum(grouping.count(), 1).astype(dtype)))
+    counts = jnp.maximum(grouping.count(), 1).astype(dtype)
+    share = full(grouping.layout.table, 1 / counts)  # scaling first keeps the sum finite
+    constant = lax.stop_gradient(data)
+    pivot = grouping.reduce_term(lax.mul, ("values", constant), ("table", share), dtype=dtype)
+    pivoted: Sided = (("values", data), ("table", pivot))
+    offset = exact_quotient(grouping.reduce_term(lax.sub, *pivoted, dtype=dtype), counts)
+    centred: Sided = (*pivoted, ("table", offset))
     return grouping.reduce_term(_squared_deviation, *centred, dtype=dtype), centred
 
 
@@ -150,15 +154,16 @@ def _logsumexp(grouping: Grouping, data: jax.Array) -> jax.Array:
 
 
 def _softmax(grouping: Grouping, data: jax.Array, *, log: bool) -> jax.Array:
-    data = _as_float(data)
+    # Widened first, so that the two parts of a gradient cancel before they are rounded.
+    dtype, data = _float_dtype(data.dtype), widen(_as_float(data))
     peak, total = _peak_and_total(grouping, data)
     return grouping.map_term(
         _log_probability if log else _probability,
         ("values", data),
         ("table", peak),
         ("table", jnp.log(total) if log else 1 / total),
-        dtype=data.dtype,
-        padding=float(extreme(data.dtype, highest=False)) if log else 0,
+        dtype=dtype,
+        padding=float(extreme(dtype, highest=False)) if log else 0,
     )
 
 

@@ -27,7 +27,11 @@ def from_python(name: str, argument: str, x: Any) -> Array:
         return x
     try:
         array = np.asarray(x)
-    except jax.errors.TracerArrayConversionError:
+    except TypeError as error:  # tracers and PRNG keys have no NumPy form
+        if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
+            raise TypeError(f"{name}: {argument} cannot be read as an array. {error}") from None
+        for leaf in jax.tree.leaves(x):
+            as_data(name, leaf, argument)  # refuses what `jnp.asarray` would wrap around
         return jnp.asarray(x)
     except ValueError as error:
         raise ValueError(f"{name}: {argument} must be rectangular. {error}") from None
@@ -43,20 +47,22 @@ def holds_integers(array: Array) -> bool:
     return array.dtype.kind in "iu" if isinstance(array.dtype, np.dtype) else False
 
 
-def as_data(name: str, data: Any) -> Array:
+def as_data(name: str, data: Any, argument: str = "data") -> Array:
     if isinstance(data, jax.Array):
         return data
-    array = from_python(name, "data", data)
+    array = from_python(name, argument, data)
     if kind(array.dtype) == "other":
-        raise TypeError(f"{name}: data must be an array of numbers, but has dtype {array.dtype}.")
-    return _narrowed(name, "data", array, jax.dtypes.canonicalize_dtype(array.dtype))
+        raise TypeError(
+            f"{name}: {argument} must be an array of numbers, but has dtype {array.dtype}."
+        )
+    return _narrowed(name, argument, array, jax.dtypes.canonicalize_dtype(array.dtype))
 
 
 def as_dtype(name: str, argument: str, x: Any, dtype: Any) -> Array:
     """Checks that `x` may be cast to `dtype`. Host arrays are cast here, and JAX's are not."""
-    if isinstance(x, jax.Array) and x.dtype == dtype:
-        return x
     array = from_python(name, argument, x)
+    if array.dtype == dtype:
+        return array
     source, target = "integer" if holds_integers(array) else kind(array.dtype), kind(dtype)
     if _is_python(x) and array.size == 0 and target in KINDS:
         return array.astype(dtype)
@@ -74,7 +80,8 @@ def as_dtype(name: str, argument: str, x: Any, dtype: Any) -> Array:
                 f"{name}: {argument} has dtype {array.dtype}, which {dtype} cannot hold. "
                 f"Cast {argument} or data with .astype() first."
             )
-    if is_traced(array) or (isinstance(array, jax.Array) and not (weak and array.size == 1)):
+    by_value = weak and (array.size == 1 or target == "integer")
+    if is_traced(array) or (isinstance(array, jax.Array) and not by_value):
         return array
     return _narrowed(name, argument, np.asarray(array), dtype, check_floats=weak)
 
@@ -117,7 +124,7 @@ def _narrowed(
     name: str, argument: str, array: Any, dtype: np.dtype, check_floats: bool = False
 ) -> Array:
     """Casts a host array, and refuses values that do not fit."""
-    if array.dtype == dtype or is_traced(array):
+    if array.dtype == dtype or isinstance(array, jax.Array):
         return array
     if kind(dtype) == "integer":
         room = jnp.iinfo(dtype)
@@ -132,6 +139,6 @@ def _narrowed(
     if misfits:
         raise OverflowError(
             f"{name}: {argument} holds {misfits[0]}, which does not fit in {dtype}. Use a wider "
-            "dtype for data, with jax_enable_x64 if it needs 64 bits."
+            "dtype, with jax_enable_x64 if it needs 64 bits."
         )
     return cast

@@ -1,6 +1,6 @@
 """The three primitives and the functions that bind them. Indices are always the last argument."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -42,6 +42,14 @@ def bind(primitive: Primitive, *arguments: ArrayLike, **params: Any) -> jax.Arra
         for x, own in zip(arguments, varying, strict=True)
     ]
     return primitive.bind(*cast, **params)
+
+
+def with_result_type(aval: Any, function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """On explicit mesh axes, leaves `function`'s shardings to XLA and gives its result `aval`'s."""
+    axes = aval.sharding.mesh.explicit_axes
+    if not axes:
+        return function
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=aval.sharding)
 
 
 def gather(

@@ -1,7 +1,7 @@
 """JVP and transpose rules. Each is written with the primitives, so it holds to any order."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from jaxscatter._primitives.definitions import (
     gather_p,
     scatter,
     scatter_p,
+    with_result_type,
 )
 from jaxscatter._primitives.duplicates import count, winners
 from jaxscatter._primitives.product import product_tangent
@@ -42,9 +43,10 @@ def _aval(x: Any) -> Any:
     return x.aval if ad.is_undefined_primal(x) else jax.typeof(x)
 
 
-def _zeros(aval: Any) -> jax.Array:
+def _zeros(aval: Any, dtype: np.dtype) -> jax.Array:
+    """Takes the dtype apart, because a linear integer argument is given as float0."""
     with jax.sharding.use_abstract_mesh(aval.sharding.mesh):
-        return ad.zeros_like_aval(aval)
+        return ad.zeros_like_aval(aval.update(dtype=dtype))
 
 
 def _sharded_like(aval: Any, x: jax.Array) -> jax.Array:
@@ -68,7 +70,7 @@ def _gather_transpose(
 ) -> list[Any]:
     if _nonzero(cotangent) is None:
         return [None, None]
-    return [scatter(_zeros(table.aval), cotangent, indices, indexing, ADD), None]
+    return [scatter(_zeros(table.aval, cotangent.dtype), cotangent, indices, indexing, ADD), None]
 
 
 def _scatter_jvp(
@@ -81,7 +83,9 @@ def _scatter_jvp(
     mark: bool,
 ) -> Pair:
     table, updates, indices = primals
-    result = scatter(*primals, indexing, reduction, include_self=include_self, mark=mark)  # type: ignore
+    result = scatter(
+        table, updates, indices, indexing, reduction, include_self=include_self, mark=mark
+    )
     table_dot, updates_dot = map(_nonzero, tangents[:2])
     if not is_inexact(table.dtype) or (table_dot is None and updates_dot is None):
         return result, _zero_tangent(result)
@@ -89,7 +93,8 @@ def _scatter_jvp(
     if 0 in updates.shape or (updates_dot is None and reduction in (ADD, SUB)):
         tangent = ad.instantiate_zeros(tangents[0])
     elif reduction is MUL:
-        tangent = product_tangent(table, updates, indices, table_dot, updates_dot, indexing)
+        sorting = with_result_type(jax.typeof(result), partial(product_tangent, indexing=indexing))
+        tangent = sorting(table, updates, indices, table_dot, updates_dot)
     elif reduction in (MIN, MAX):
         tangent = _shared_among_ties(
             result, primals, table_dot, updates_dot, indexing, include_self
@@ -161,12 +166,19 @@ def _scatter_transpose(
     if ad.is_undefined_primal(table):
         of_table = cotangent
         if reduction is UPDATE:
-            of_table = scatter(cotangent, _zeros(_aval(updates)), indices, indexing, UPDATE)
+            of_table = scatter(
+                cotangent, _zeros(_aval(updates), cotangent.dtype), indices, indexing, UPDATE
+            )
     if ad.is_undefined_primal(updates):
-        if reduction is UPDATE:
-            indices, indexing = winners(indices, layout, indexing), indexing.resolved(unique=True)
-        read = gather(cotangent, indices, indexing, layout.values)
-        of_updates = _sharded_like(updates.aval, -read if reduction is SUB else read)
+
+        def read(cotangent: jax.Array, indices: jax.Array) -> jax.Array:
+            if reduction is UPDATE:
+                unique = winners(indices, layout, indexing)
+                return gather(cotangent, unique, indexing.resolved(unique=True), layout.values)
+            values = gather(cotangent, indices, indexing, layout.values)
+            return -values if reduction is SUB else values
+
+        of_updates = with_result_type(updates.aval, read)(cotangent, indices)
     return [of_table, of_updates, None]
 
 
@@ -174,22 +186,23 @@ def _fused_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: 
     result = fused_p.bind(*primals, **params)
     *arrays, indices = primals
     sided = list(zip(params["sides"], arrays, strict=True))
+    slots = [slot for slot in range(len(arrays)) if _nonzero(tangents[slot]) is not None]
+    if not (slots and is_inexact(result.dtype)):
+        return result, _zero_tangent(result)
+    dtype = arithmetic_dtype(result.dtype) if len(slots) > 1 else result.dtype  # to round once
     parts = [
         fused(
             Derivative(params["term"], slot),
-            [*sided, (side, tangent)],
+            [*sided, (params["sides"][slot], tangents[slot])],
             indices,
             params["indexing"],
             result.shape,
-            result.dtype,
+            dtype,
             reduction=params["reduction"],
         )
-        for slot, (side, tangent) in enumerate(zip(params["sides"], tangents, strict=False))
-        if _nonzero(tangent) is not None and is_inexact(result.dtype)
+        for slot in slots
     ]
-    if not parts:
-        return result, _zero_tangent(result)
-    return result, _sharded_like(jax.typeof(result), reduce(jnp.add, parts))
+    return result, _sharded_like(jax.typeof(result), reduce(jnp.add, parts).astype(result.dtype))
 
 
 def _fused_transpose(
@@ -205,7 +218,9 @@ def _fused_transpose(
     cotangents: list[Any] = [None] * len(arguments)
     if _nonzero(cotangent) is None:
         return cotangents
-    (slot,) = (slot for slot, x in enumerate(arguments) if ad.is_undefined_primal(x))
+    slot, *others = (slot for slot, x in enumerate(arguments) if ad.is_undefined_primal(x))
+    if others:
+        raise TypeError("This segment statistic is not linear: use jax.vjp.")
     aval = arguments[slot].aval
     sided = list(zip(sides, arguments, strict=False))
     sided[slot] = (result_side(reduction), cotangent)

@@ -1,4 +1,4 @@
-"""The derivative of a scattered product.
+"""Scattered products in sorted order, and their derivative.
 
 The slope along one factor is the product of the others: those before it, those after it and the
 table's old value. Nothing is divided, so zeros are ordinary factors. Partial products carry their
@@ -51,14 +51,34 @@ def _multiply(a: _Scaled, b: _Scaled) -> _Scaled:
     return _Scaled(product.mantissa, jnp.clip(exponent, -_EXPONENT_LIMIT, _EXPONENT_LIMIT))
 
 
-def _apply_slope(slope: _Scaled, tangent: jax.Array) -> jax.Array:
-    """`slope * tangent` through finite factors, so that a zero tangent gives zero."""
-    dtype, info = tangent.dtype, jnp.finfo(tangent.dtype)
-    exponent = jnp.minimum(slope.exponent, info.maxexp - 3)
-    main = slope.mantissa * _power_of_two(exponent, dtype)
-    main = jnp.where(exponent < info.minexp, jnp.zeros_like(main), main)
-    excess = jnp.where(main == 0, 0, slope.exponent - exponent)
-    return tangent * main * _power_of_two(excess, dtype)
+def _times(scaled: _Scaled, x: jax.Array) -> jax.Array:
+    """`scaled * x` through finite, nonzero factors, so that only the result can leave the range."""
+    info = jnp.finfo(x.dtype)
+    exponent = jnp.clip(scaled.exponent, info.minexp + 1, info.maxexp - 3)
+    main = scaled.mantissa * _power_of_two(exponent, x.dtype)
+    excess = scaled.exponent - exponent
+    excess = jnp.where(main == 0, jnp.minimum(excess, 0), excess)  # a cotangent meets it first
+    return x * main * _power_of_two(excess, x.dtype)
+
+
+def _one(dtype: np.dtype) -> _Scaled:
+    return _Scaled(jnp.ones((), dtype), jnp.zeros((), np.int32))
+
+
+def _sorted_factors(updates: jax.Array, runs: Runs) -> _Scaled:
+    return _split(jnp.where(runs.in_range, runs.sort(widen(updates)), 1))
+
+
+def _times_old(products: _Scaled, table: jax.Array, runs: Runs) -> _Scaled:
+    indexing = runs.indexing.resolved()
+    old = gather(widen(table), runs.coordinates, indexing, products.mantissa.shape)
+    return _multiply(products, _split(old))
+
+
+def running_products(table: jax.Array, updates: jax.Array, runs: Runs) -> jax.Array:
+    """For each sorted update, its position's value once it is applied."""
+    running = runs.scan(_multiply, _sorted_factors(updates, runs), _one(table.dtype))
+    return _times(_times_old(running, table, runs), jnp.ones_like(running.mantissa))
 
 
 def product_tangent(
@@ -72,18 +92,18 @@ def product_tangent(
     """The tangent of `table` times its updates. A tangent of `None` is zero."""
     layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
     runs = Runs.of(indices, layout, indexing)
-    factors = _split(jnp.where(runs.in_range, runs.sort(widen(updates)), 1))
-    one = _Scaled(np.ones((), factors.mantissa.dtype), np.zeros((), np.int32))  # type: ignore
+    factors = _sorted_factors(updates, runs)
+    one = _one(factors.mantissa.dtype)
     running = runs.scan(_multiply, factors, one)
 
-    tangent = full(table.shape, np.zeros_like(one.mantissa))
+    tangent = full(table.shape, np.zeros((), one.mantissa.dtype))
     if table_tangent is not None:
 
         def at_ends(empty: jax.Array, values: jax.Array) -> jax.Array:
             ends = runs.end_coordinates
             return scatter(full(table.shape, empty), values, ends, runs.indexing, UPDATE)
 
-        tangent = _apply_slope(jax.tree.map(at_ends, one, running), widen(table_tangent))
+        tangent = _times(jax.tree.map(at_ends, one, running), widen(table_tangent))
 
     if updates_tangent is not None:
 
@@ -96,8 +116,7 @@ def product_tangent(
 
         before = shifted(running, 1, runs.starts)
         after = shifted(runs.scan(_multiply, factors, one, reverse=True), -1, runs.ends)
-        old = gather(widen(table), runs.coordinates, indexing.resolved(), before.mantissa.shape)
-        others = _multiply(_multiply(before, after), _split(old))
-        shares = _apply_slope(others, runs.sort(widen(updates_tangent)))
+        others = _times_old(_multiply(before, after), table, runs)
+        shares = _times(others, runs.sort(widen(updates_tangent)))
         tangent = scatter(tangent, shares, runs.coordinates, indexing.resolved(), ADD)
     return tangent.astype(table.dtype)
