@@ -51,8 +51,8 @@ def emit(kernel: Kernel) -> str:
         ring = builder.alloca(WORD, 2 * kernel.lookahead)
         operations = [ring, find, apply, prefetch, define(_Operation.screen), _owner_of(module)]
     else:
-        operations = [find, apply, define(_Operation.miss), prefetch]
-        operations.append(define(_Operation.prefetch_run))
+        define(_Operation.miss)
+        operations = [find, define(_Operation.visit), prefetch, define(_Operation.prefetch_run)]
     arguments = [slab, *operations, WORD(kernel.lookahead)]
     builder.ret(builder.call(declare(module, loop_names(kernel)[0], arguments), arguments))
     return str(module)
@@ -105,6 +105,14 @@ class _Operation:
         if self.kernel.fills:
             fill, dtype = self._word_address(SLAB.fill), self.kernel.buffers[0].dtype
             self._write_row(lambda arithmetic, _: arithmetic.load(fill, dtype, repeats=True))
+
+    def visit(self) -> ir.Value:
+        """Applies one value, and returns whether its index was out of range instead."""
+        position = self._call("find", WORD(0))
+        with self.builder.if_then(self.builder.icmp_signed("<", position, WORD(0)), likely=False):
+            self._call("miss", WORD(0))
+            self.builder.ret(WORD(1))
+        return self._call("apply", position)
 
     def prefetch(self) -> None:
         for number, access in enumerate(self.kernel.buffers):

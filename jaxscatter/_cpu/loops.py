@@ -13,6 +13,7 @@ from jaxscatter._cpu.formats import MODE, SLAB
 from jaxscatter._cpu.intrinsics import call, lowest_bit, rarely
 
 _GOLDEN_RATIO = 0x9E3779B1  # of 2**32: multiplying by it spreads neighbours evenly
+_SORTED_GAP = 8
 _LOW_HALF = 0xFFFFFFFF
 
 
@@ -36,7 +37,7 @@ def locate(slab: Any, a: int, b: int, c: int, read_index: int, rank: int, signed
 
 
 def direct(
-    slab: Any, find: int, apply: int, miss: int, prefetch: int, prefetch_run: int, lookahead: int
+    slab: Any, find: int, visit: int, prefetch: int, prefetch_run: int, lookahead: int
 ) -> int:
     """Visits every value in order. Returns whether any index was out of range."""
     lost = 0
@@ -44,16 +45,16 @@ def direct(
     for a in range(slab[SLAB.outer]):
         for b in range(slab[SLAB.middle]):
             call(prefetch_run, slab, a, b, 0, 0)
-            for c in range(inner):
-                if lookahead:
-                    later = min(c + lookahead, inner - 1)
-                    call(prefetch, slab, a, b, later, call(find, slab, a, b, later, 0))
-                position = call(find, slab, a, b, c, 0)
-                if rarely(position < 0):
-                    lost = 1
-                    call(miss, slab, a, b, c, 0)
-                else:
-                    call(apply, slab, a, b, c, position)
+            helped = 0
+            if 0 < lookahead < inner:  # but sorted indices need no help
+                gap = call(find, slab, a, b, lookahead, 0) - call(find, slab, a, b, 0, 0)
+                helped = 0 if 0 < gap <= _SORTED_GAP * lookahead else inner - lookahead
+            for c in range(helped):
+                later = c + lookahead
+                call(prefetch, slab, a, b, later, call(find, slab, a, b, later, 0))
+                lost |= call(visit, slab, a, b, c, 0)
+            for c in range(helped, inner):
+                lost |= call(visit, slab, a, b, c, 0)
     return lost
 
 

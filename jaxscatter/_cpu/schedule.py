@@ -32,7 +32,7 @@ LARGEST_COPY_BYTES = 8 << 20
 UPDATES_PER_COPY = 8  # for each position, which bounds the cost of clearing and merging the copies
 MOST_COPIES = 16
 ROW_BLOCK_BYTES = 8 << 10
-OWNED_BLOCK_BYTES = 512
+OWNED_BLOCK_BYTES = 8 << 10  # longer blocks suit sorted indices, and shorter ones skewed indices
 LINE = 64
 _BATCHES_PER_THREAD = 8
 
@@ -263,7 +263,9 @@ class _Space:
 
     def prefetching(self) -> dict[str, object]:
         # Out of order, the processor overlaps enough narrow reads to hide the shared cache's delay.
-        near = SHARED_CACHE_BYTES if self.row_bytes < LINE else CACHED_BYTES
+        # Longer index tuples leave room for fewer of them.
+        shared = SHARED_CACHE_BYTES // len(self.call.layout.sizes)
+        near = shared if self.row_bytes < LINE else CACHED_BYTES
         if self.table_bytes <= near:
             return {}
         return {"lookahead": self._lookahead, "prefetch": dict.fromkeys(self.tables, "row")}
