@@ -117,16 +117,21 @@ class _Operation:
     def prefetch(self) -> None:
         for number, access in enumerate(self.kernel.buffers):
             if access.prefetch == "row":
+                single = self.kernel.width == 1 or access.repeats
                 length = self.builder.mul(self._width(), WORD(access.dtype.itemsize))
                 short = self.builder.icmp_signed("<", length, WORD(_PREFETCH_BYTES))
                 length = self.builder.select(short, length, WORD(_PREFETCH_BYTES))
-                self._prefetch_lines(self._address(number), length)
+                self._prefetch_lines(self._address(number), WORD(1) if single else length)
 
     def prefetch_run(self) -> None:
-        self.counters[1] = self.builder.add(self.counters[1], WORD(_RUNS_AHEAD))
+        builder, middle = self.builder, self.counters[1]
         for number, access in enumerate(self.kernel.buffers):
             if access.prefetch == "run":
-                length = self.builder.mul(self._word(SLAB.inner), self._field(number, BUFFER.inner))
+                count, step, ahead = SLAB.inner, BUFFER.inner, _RUNS_AHEAD
+                if access.indexed:
+                    count, step, ahead = SLAB.sizes, BUFFER.position, 1
+                self.counters[1] = builder.add(middle, WORD(ahead))
+                length = builder.mul(self._word(count), self._field(number, step))
                 self._prefetch_lines(self._address(number), length)
 
     def _index_reader(self) -> tuple[ir.Value, ir.Value]:
@@ -186,7 +191,11 @@ class _Operation:
         builder.position_at_end(after)
 
     def _prefetch_lines(self, address: ir.Value, length: ir.Value) -> None:
-        with self._range(length, _CACHE_LINE) as offset:
+        builder = self.builder
+        last = builder.sub(length, WORD(1))  # an unaligned stretch reaches into one more line
+        stop = builder.add(last, WORD(_CACHE_LINE))
+        with self._range(stop, _CACHE_LINE) as offset:
+            offset = builder.select(builder.icmp_signed("<", offset, last), offset, last)
             arguments = [self._offset(address, offset, 1), _INT32(0), _INT32(3), _INT32(1)]
             intrinsic = declare(self.module, "llvm.prefetch.p0", arguments, ir.VoidType())
             self.builder.call(intrinsic, arguments)

@@ -16,7 +16,7 @@ class Access:
       indexed: whether the buffer is a table, which is offset by the position.
       repeats: whether one element stands for the whole row.
       inner_step, position_step: the bytes to the next value and position, if they are built in.
-      prefetch: "row" fetches the row of a later value, and "run" all of a later inner loop.
+      prefetch: "row" fetches the row of a later value, and "run" all that a later inner loop uses.
     """
 
     dtype: np.dtype

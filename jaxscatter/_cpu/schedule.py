@@ -239,10 +239,11 @@ class _Space:
         if not self.inner or self.has_rows or self.inner[-1].step(table) != itemsize:
             return None
         columns, line = self.inner[-1], max(1, LINE // itemsize)
-        width = min(
-            columns.size, max(line, TILE_BYTES // (layout.positions * itemsize) // line * line)
-        )
-        pitch = (-(-width // line) | 1) * line  # an odd number of lines uses every cache set
+        column_bytes = layout.positions * itemsize * line
+        lines = max(TILE_BYTES // column_bytes, min(4, LARGEST_TILE_BYTES // column_bytes), 1)
+        width = min(columns.size, lines * line)
+        lines = -(-width // line)
+        pitch = (lines + (lines % 8 == 0)) * line  # or a column would share a few cache sets
         tile = Buffer(TILE, table.dtype, (layout.positions, pitch))
         if (
             self.table_bytes <= SMALLEST_TILED_BYTES
@@ -267,6 +268,8 @@ class _Space:
         shared = SHARED_CACHE_BYTES // len(self.call.layout.sizes)
         near = shared if self.row_bytes < LINE else CACHED_BYTES
         if self.table_bytes <= near:
+            if self._reads_whole_lanes:
+                return {"prefetch": {x: "run" for x in self.tables if x.source != RESULT}}
             return {}
         return {"lookahead": self._lookahead, "prefetch": dict.fromkeys(self.tables, "row")}
 
@@ -280,6 +283,14 @@ class _Space:
             "lookahead": self._lookahead,
             "prefetch": dict.fromkeys(self.tables + ([] if streamed else moving), "row"),
         }
+
+    @property
+    def _reads_whole_lanes(self) -> bool:
+        """Whether each lane is a short table of its own, read in an order that hides a stream."""
+        layout = self.call.layout
+        short = 8 * LINE <= self.table_bytes <= CACHED_BYTES and len(layout.sizes) == 1
+        dense = 4 * layout.updates >= layout.positions
+        return short and dense and bool(self.outer) and len(self.updates) == 1 and not self.inner
 
     @property
     def _lookahead(self) -> int:
