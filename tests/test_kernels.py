@@ -197,7 +197,7 @@ class InPlaceTest(parameterized.TestCase):
 class OriginTest(parameterized.TestCase):
     @parameterized.product(
         reduction=("add", "max", "update"),
-        weights_shape=((9000, 1, 1), (9000, 4, 1), (1, 1, 5), ()),
+        weights_shape=((9000, 1, 1), ()),
     )
     def test_weighted_updates_are_not_materialised(self, reduction, weights_shape):
         data, indices, updates = rows_problem(9000, 4000, 4, 5)

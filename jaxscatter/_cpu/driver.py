@@ -1,6 +1,6 @@
 """The FFI handler and its workers, in Numba. They run a plan and know nothing of scatters.
 
-The calling thread works too, and never waits: if helpers are still busy when it runs out of tasks,
+The calling thread works too, and never blocks: if helpers stay busy after it runs out of tasks,
 it returns a future that the last of them completes. A helper that starts late finds no task and
 touches nothing but the job, which is freed by whoever leaves it last.
 """
@@ -20,6 +20,7 @@ JOB = abi.words(
 )
 _BUFFER_WORDS = len(BUFFER)
 _ALIGNMENT = 128
+_POLLS = 10_000  # for about as long as putting a thread to sleep and waking it would take
 _PAGE = 4096
 _HUGE_RESULT = 4 << 20
 _MADV_HUGEPAGE = 14
@@ -84,7 +85,10 @@ def execute(frame: Any, links_address: int) -> int:
             fetch_add(job, JOB.references, -1)
     call(links[LINKS.work], address)
 
-    if fetch_add(job, JOB.unfinished, 0) > 1:
+    polls = _POLLS
+    while polls and fetch_add(job, JOB.unfinished, 0) > 1:
+        polls -= 1
+    if not polls:
         frame[FRAME.future] = job[JOB.future] = call_api(api[API.Future_Create], 0)[1]
         if fetch_add(job, JOB.unfinished, -1) == 1:
             call_api(job[JOB.set_available], job[JOB.future])

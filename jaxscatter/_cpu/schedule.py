@@ -34,7 +34,7 @@ MOST_COPIES = 16
 ROW_BLOCK_BYTES = 8 << 10
 OWNED_BLOCK_BYTES = 8 << 10  # longer blocks suit sorted indices, and shorter ones skewed indices
 LINE = 64
-_BATCHES_PER_THREAD = 8
+_BATCHES_PER_THREAD = 16
 
 
 def thread_count() -> int:
@@ -91,9 +91,12 @@ def table_copies(layout: Layout, itemsize: int) -> int:
     """How many copies of the table share the updates, if the reduction can merge them."""
     outer_lanes = math.prod(layout.values[: layout.outer])
     lane_bytes = itemsize * math.prod(layout.table[layout.outer :])
+    affordable = layout.updates // (UPDATES_PER_COPY * layout.positions)
+    if lane_bytes >= 4 * LINE * layout.positions:  # long rows are applied as fast as they merge
+        affordable = max(affordable // 4, min(affordable, 2))
     limit = min(
         MOST_COPIES // outer_lanes,
-        layout.updates // (UPDATES_PER_COPY * layout.positions),
+        affordable,
         max(layout.middle(layout.values), default=1),
         itemsize * math.prod(layout.values) // TASK_BYTES,
     )

@@ -62,15 +62,19 @@ def find(value: Any, aval: ShapedArray) -> Origin:
     return Origin(origin, aval, tuple(shape), whole and not _belongs_to_caller(origin))
 
 
-def weighted(value: Any, aval: ShapedArray) -> tuple[Any, Any] | None:
-    """The factors of `value`, if it is an array times broadcast weights, as messages often are."""
+def weighted(value: Any, aval: ShapedArray, inner: int) -> tuple[Any, Any] | None:
+    """The factors of `value`, if it is rows over the last `inner` axes times one weight for each.
+
+    Weights that vary within a row would cut it into pieces, which costs more than it saves.
+    """
     if aval.dtype not in (np.float32, np.float64) or not isinstance(value, ir.OpResult):
         return None
     if value.owner.operation.name != "stablehlo.multiply":
         return None
     left, right = value.owner.operation.operands
-    smallest = min(find(factor, aval).aval.size for factor in (left, right))
-    return (left, right) if smallest < aval.size else None
+    shape = min((find(factor, aval).shape for factor in (left, right)), key=math.prod)
+    one_for_each_row = math.prod(shape[aval.ndim - inner :]) == 1 and math.prod(shape) < aval.size
+    return (left, right) if one_for_each_row else None
 
 
 def _widened_from(conversion: Any, wide: np.dtype) -> np.dtype | None:

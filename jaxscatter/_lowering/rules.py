@@ -83,7 +83,7 @@ def _scatter_rule(
         return _lower(ctx, lambda t, u, i: xla.scatter(t, u, i, *options), values)
 
     body = native.Body(None, (dtype,), reduction)
-    if factors := origins.weighted(values[1], ctx.avals_in[1]):
+    if factors := origins.weighted(values[1], ctx.avals_in[1], layout.inner):
         body = native.Body(jax.lax.mul, (dtype, dtype), reduction)
         values = (values[0], *factors, values[2])
         ctx = ctx.replace(avals_in=[ctx.avals_in[number] for number in (0, 1, 1, 2)])
