@@ -10,6 +10,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jaxscatter._cpu import abi
+from jaxscatter._cpu.schedule import SHARED_CACHE_BYTES
 from jaxscatter._dtypes import is_narrow_float, kind
 from jaxscatter._layout import Indexing, Layout
 from jaxscatter._lowering import origins
@@ -53,7 +54,16 @@ def choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any = None) -> T
         math.prod(layout.values) >= SMALLEST_NATIVE_WORK
         or (table is not None and _is_slow_in_xla(table, ctx.avals_in[0]))
     )
+    if table is None and _is_cached_tuple_read(layout, ctx.avals_in[0]):
+        native = False
     return Target(native, ordered=not elsewhere, has_float64=has_float64)
+
+
+def _is_cached_tuple_read(layout: Layout, table: Any) -> bool:
+    """Whether a gather is bound by the arithmetic on its tuples, which XLA vectorises."""
+    if not layout.is_static or len(layout.sizes) == 1 or layout.inner:
+        return False
+    return max(table.size, math.prod(layout.values)) * table.dtype.itemsize <= SHARED_CACHE_BYTES
 
 
 def _is_slow_in_xla(table: Any, aval: Any) -> bool:
