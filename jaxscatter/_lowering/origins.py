@@ -16,7 +16,7 @@ from jax.interpreters.mlir import ir
 
 from jaxscatter._dtypes import kind
 
-_WIDENED = (jnp.bfloat16, "f2", "f4", "c8", "i1", "i2", "i4", "u1", "u2", "u4")
+_WIDENED: Any = (jnp.bfloat16, "f2", "f4", "c8", "i1", "i2", "i4", "u1", "u2", "u4")
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
 
 
@@ -79,7 +79,8 @@ def weighted(value: Any, aval: ShapedArray, inner: int) -> tuple[Any, Any] | Non
 
 def _widened_from(conversion: Any, wide: np.dtype) -> np.dtype | None:
     stored = conversion.operands[0].type.element_type
-    for narrow in map(np.dtype, _WIDENED):
+    for name in _WIDENED:
+        narrow: np.dtype = np.dtype(name)
         exact = kind(narrow) == kind(wide) and narrow.itemsize < wide.itemsize
         if (
             exact
