@@ -2,7 +2,8 @@
 
 There are three ways to index: one index for each element (`scatter_elements`, `gather_elements`),
 one for each slice (`scatter_slices`, `gather_slices` and the `segment_*` functions), and index
-tuples (`scatter_nd`, `gather_nd`). They share these keywords:
+tuples (`scatter_nd`, `gather_nd`). `gather_reduce` gathers, weighs and reduces in one pass, and
+`Segments` prepares ids for reuse. The functions share these keywords:
 
     mode: what an index out of range does.
         "strict" (the default, but for segments) raises `IndexError` for concrete indices. For
@@ -22,6 +23,8 @@ Examples:
 
 from jaxscatter import _lowering as _lowering
 from jaxscatter._ops.gathers import gather, gather_elements, gather_nd, gather_slices
+from jaxscatter._ops.messages import gather_reduce
+from jaxscatter._ops.prepared import Segments
 from jaxscatter._ops.scatters import scatter_add, scatter_elements, scatter_nd, scatter_slices
 from jaxscatter._ops.segments import (
     segment_argmax,
@@ -40,9 +43,11 @@ from jaxscatter._ops.segments import (
 )
 
 __all__ = [
+    "Segments",
     "gather",
     "gather_elements",
     "gather_nd",
+    "gather_reduce",
     "gather_slices",
     "scatter_add",
     "scatter_elements",

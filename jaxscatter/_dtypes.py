@@ -33,6 +33,13 @@ def arithmetic_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float32 if is_narrow_float(dtype) else dtype)
 
 
+def float_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype of `jnp.mean`."""
+    if is_inexact(dtype):
+        return dtype
+    return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
+
+
 def widen(x: jax.Array) -> jax.Array:
     return x.astype(arithmetic_dtype(x.dtype))
 

@@ -8,6 +8,8 @@ A *table* is read or written through *indices*. What is read from it or written 
 
 Each lane is a problem of its own. Along a lane axis the values may be shorter than the table, and
 then cover its leading block. Indices have size 1 on any axis along which they do not vary.
+
+A fused operation can also read a second table, the *source*, through indices of its own.
 """
 
 import dataclasses
@@ -15,7 +17,7 @@ import math
 from typing import Any, Literal
 
 Shape = tuple[Any, ...]  # dimensions are symbolic under `jax.export`
-Side = Literal["table", "values"]
+Side = Literal["table", "values", "source"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Indexing:
     mode: Literal["drop", "clip", "wrap"] = "drop"
     wrap_negative: bool = False
     unique: bool = False
+    ascending: bool = False
     deterministic: bool = False
     implementation: str | None = None
 
@@ -35,7 +38,10 @@ class Indexing:
 
     def resolved(self, *, unique: bool = False) -> "Indexing":
         """For indices of our own making, which are in range or meant to be dropped."""
-        return self.replace(mode="drop", wrap_negative=False, unique=unique)
+        return self.replace(mode="drop", wrap_negative=False, unique=unique, ascending=False)
+
+    def without_promises(self) -> "Indexing":
+        return self.replace(unique=False, ascending=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +53,7 @@ class Layout:
     table: Shape
     values: Shape
     indices: Shape
+    source: Shape = ()
 
     @classmethod
     def of(cls, indexing: Indexing, table: Shape, values: Shape, indices: Shape) -> "Layout":
@@ -60,7 +67,7 @@ class Layout:
         return (*shape[: self.outer], *middle, *shape[len(shape) - self.inner :])
 
     def shape(self, side: Side) -> Shape:
-        return self.table if side == "table" else self.values
+        return getattr(self, side)
 
     @property
     def sizes(self) -> Shape:
@@ -92,11 +99,11 @@ class Layout:
 
     @property
     def is_empty(self) -> bool:
-        return 0 in self.table or 0 in self.values
+        return 0 in self.table + self.values + self.source
 
     @property
     def is_static(self) -> bool:
-        return all(isinstance(size, int) for size in self.table + self.values)
+        return all(isinstance(size, int) for size in self.table + self.values + self.source)
 
     def per_index(self) -> "Layout":
         """This layout with a single lane wherever all the table's lanes share their indices."""

@@ -5,13 +5,16 @@ A term is a hashable function of real scalars, written with the `lax` operations
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxscatter._layout import Side
+
 Term = Callable[..., jax.Array]
+Sided = Sequence[tuple[Side, jax.Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +29,29 @@ class Derivative:
         before, after = primals[: self.argument], primals[self.argument + 1 :]
         varied = primals[self.argument]
         return jax.jvp(lambda x: self.term(*before, x, *after), (varied,), (tangent,))[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class AmongWinners:
+    """`payload` where `term` has the value of the first argument, and zero elsewhere.
+
+    `term` takes the next `arity` arguments, and `payload` takes those and the rest.
+    """
+
+    term: Term
+    arity: int
+    payload: Term
+
+    def __call__(self, best: jax.Array, *arguments: jax.Array) -> jax.Array:
+        return if_winner(self.term(*arguments[: self.arity]), best, self.payload(*arguments))
+
+
+def identity(x: jax.Array) -> jax.Array:
+    return x
+
+
+def one(*_: jax.Array) -> jax.Array:
+    return jnp.ones((), jnp.int32)
 
 
 def matches(candidate: jax.Array, best: jax.Array) -> jax.Array:

@@ -62,21 +62,23 @@ class Runtime:
         self.threads, self.at_end, self.late, self.refuses = threads, at_end, late, refuses
         self.plans = []
 
-    def run(self, plan, arguments, in_place):
+    def run(self, plan, arguments, aliases):
         kernels, words = plan.encode()
         self.plans.append((plan, kernels))
         arrays = [np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in (*arguments, words)]
         inputs = [Guarded(len(x), self.at_end) for x in arrays]
-        result = inputs[-2] if in_place else Guarded(plan.result.nbytes, self.at_end)
+        results = [Guarded(result.nbytes, self.at_end) for result in plan.results]
+        for argument, result in aliases.items():
+            results[result] = inputs[argument]
         for buffer, array in zip(inputs, arrays, strict=True):
             buffer.bytes[:] = array
-            if buffer is not result:
+            if buffer not in results:
                 buffer.freeze()
-        self._execute(kernels, inputs, result)
-        assert result.is_intact()
-        return result.bytes.copy().view(plan.result.dtype).reshape(plan.result.shape)
+        self._execute(kernels, inputs, results)
+        assert all(result.is_intact() for result in results)
+        return [result.bytes.copy() for result in results]
 
-    def _execute(self, kernels, inputs, result):
+    def _execute(self, kernels, inputs, results):
         alive, helpers, allocations, freed, errors, messages = [], [], {}, [], [], []
         available = threading.Event()
 
@@ -137,7 +139,8 @@ class Runtime:
             api=api,
             args_size=len(inputs),
             args_args=array([struct(abi.BUFFER, data=x.address) for x in inputs]),
-            rets_rets=array([struct(abi.BUFFER, data=result.address)]),
+            rets_size=len(results),
+            rets_rets=array([struct(abi.BUFFER, data=x.address) for x in results]),
         )
         links = linker.links([linker.load_kernel(kernel)[1] for kernel in kernels])
         links[LINKS.allocate] = function(allocate)
@@ -149,26 +152,28 @@ class Runtime:
         if execute(frame, array(links)):
             raise MemoryError(*messages)
         assert not _words(frame)[abi.FRAME.future] or available.wait(60)
-        finished = result.bytes.copy()
+        finished = [bytes(result.bytes) for result in results]
         for helper in helpers:
             if self.late:
                 helper.start()
             helper.join()
-        assert np.array_equal(finished, result.bytes), "a helper wrote after the call was complete"
+        assert finished == [bytes(x.bytes) for x in results], "a helper wrote after the call ended"
         assert not allocations and not errors and all(block.is_intact() for block in freed)
 
     @contextlib.contextmanager
     def installed(self):
         """Sends the kernel calls of programs that are compiled meanwhile to this runtime."""
 
-        def launch(plan, arguments, in_place):
+        def launch(plan, arguments, aliases):
             # As bytes, because a callback's arguments are narrowed on threads where x64 is off.
             def run(*arrays):
-                return self.run(plan, arrays, in_place).reshape(-1).view(np.uint8)
+                return self.run(plan, arrays, aliases)
 
-            raw = jax.ShapeDtypeStruct((plan.result.nbytes,), np.uint8)
+            raw = [jax.ShapeDtypeStruct((result.nbytes,), np.uint8) for result in plan.results]
             raw = jax.pure_callback(run, raw, *(x.reshape(-1).view(np.uint8) for x in arguments))
-            return raw.view(plan.result.dtype).reshape(plan.result.shape)
+            return [
+                x.view(y.dtype).reshape(y.shape) for x, y in zip(raw, plan.results, strict=True)
+            ]
 
         with mock.patch.object(native, "launch", launch):
             yield self
@@ -186,6 +191,7 @@ def small_machine(random):
         "LARGEST_TILE_BYTES": (256, 1 << 20, 1 << 20),
         "LARGEST_COPY_BYTES": (0, 1 << 20),
         "UPDATES_PER_COPY": (1, 2, 8),
+        "FEWEST_RANGED_POSITIONS": (2, 2, 1024),
         "ROW_BLOCK_BYTES": (24, 8192),
         "OWNED_BLOCK_BYTES": (1, 16),
         "LINE": (8, 8, 64),

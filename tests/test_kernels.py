@@ -204,8 +204,7 @@ class OriginTest(parameterized.TestCase):
         weights = np.random.default_rng(1).standard_normal(weights_shape, np.float32)
         scatter = partial(js.scatter_slices, data, indices, reduction=reduction)
         fused = jax.jit(lambda w, u: scatter(w * u)).lower(weights, updates).compile()
-        if jax.__version_info__ < (0, 11):  # under 0.12 the lowering rule does not find the product
-            self.assertNotIn(" multiply(", fused.as_text())
+        self.assertNotIn(" multiply(", fused.as_text())
         assert_close(fused(weights, updates), scatter(weights * updates), 0)
 
     @parameterized.parameters(

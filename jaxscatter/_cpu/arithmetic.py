@@ -47,6 +47,19 @@ class Arithmetic:
         value = self.builder.load(address, typ=stored, align=1)
         return self._shuffle(value, list(range(stored.count)) * self.lanes) if repeats else value
 
+    def zeros(self, dtype: np.dtype) -> ir.Value:
+        return self._constant(0, self.type_of(dtype))
+
+    def add(self, x: ir.Value, y: ir.Value, dtype: np.dtype) -> ir.Value:
+        return self._apply("add", dtype, dtype, [x, y])
+
+    def total(self, x: ir.Value, dtype: np.dtype) -> ir.Value:
+        """The sum of the lanes, by halves."""
+        while x.type.count > self.type_of(dtype).count // self.lanes:
+            picks, half = list(range(x.type.count)), x.type.count // 2
+            x = self.add(self._shuffle(x, picks[:half]), self._shuffle(x, picks[half:]), dtype)
+        return x
+
     def evaluate(self, jaxpr: Any, arguments: Sequence[ir.Value]) -> list[ir.Value]:
         known = dict(zip(jaxpr.invars, arguments, strict=True))
 
@@ -76,19 +89,25 @@ class Arithmetic:
             return builder.zext(self._compare(_COMPARISONS[name], dtype, *x), self._integers(8))
         match name:
             case "convert_element_type":
-                return self._convert(x[0], dtype, result)
+                return self.convert(x[0], dtype, result)
             case "min" | "max" if inexact:
-                vector = x[0].type
-                intrinsic = f"llvm.{name}imum.v{vector.count}{vector.element.intrinsic_name}"
-                return builder.call(declare(builder.module, intrinsic, x, vector), x)
+                return self._float_extreme(name, dtype, *x)
             case "min" | "max":
                 return builder.select(self._compare("<" if name == "min" else ">", dtype, *x), *x)
             case "select_n":
-                return builder.select(builder.trunc(x[0], self._integers(1)), x[2], x[1])
+                choice = builder.select(builder.trunc(x[0], self._integers(1)), x[2], x[1])
+                choice.set_metadata("unpredictable", builder.module.add_metadata([]))
+                return choice
             case "and" | "or":
                 return getattr(builder, f"{name}_")(*x)
+            case "shift_left":
+                return builder.shl(*x)
+            case "shift_right_arithmetic":
+                return builder.ashr(*x)
+            case "bitcast_convert_type":
+                return builder.bitcast(x[0], self.type_of(result))
             case "neg":
-                return builder.fneg(x[0])
+                return builder.fneg(x[0]) if inexact else builder.neg(x[0])
             case "exp":
                 return self._exp(x[0], dtype)
             case "broadcast_in_dim" | "stop_gradient":
@@ -114,6 +133,23 @@ class Arithmetic:
             compare = builder.icmp_signed if dtype.kind == "i" else builder.icmp_unsigned
         return compare(relation, x, y)
 
+    def _float_extreme(self, name: str, dtype: np.dtype, x: ir.Value, y: ir.Value) -> ir.Value:
+        """NaN wins, and -0.0 is less than 0.0. LLVM's own intrinsic branches on the sign.
+
+        Comparing in both orders gives two answers that differ only in those cases.
+        """
+        builder, bits = self.builder, self._integers(8 * dtype.itemsize)
+        relation = "<" if name == "min" else ">"
+        first, second = (
+            builder.bitcast(builder.select(builder.fcmp_ordered(relation, a, b), a, b), bits)
+            for a, b in ((x, y), (y, x))
+        )
+        either = builder.or_(first, second)
+        if name == "max":
+            sign = self._constant(-(1 << (8 * dtype.itemsize - 1)), bits)
+            either = builder.xor(either, builder.and_(builder.xor(first, second), sign))
+        return builder.bitcast(either, x.type)
+
     def _complex_product(self, x: ir.Value, y: ir.Value) -> ir.Value:
         builder, parts = self.builder, range(2 * self.lanes)
         by_real = builder.fmul(x, self._shuffle(y, [part & ~1 for part in parts]))
@@ -122,7 +158,7 @@ class Arithmetic:
         picks = [part + part % 2 * len(parts) for part in parts]
         return self._shuffle(builder.fsub(by_real, by_imag), picks, builder.fadd(by_real, by_imag))
 
-    def _convert(self, x: ir.Value, source: np.dtype, target: np.dtype) -> ir.Value:
+    def convert(self, x: ir.Value, source: np.dtype, target: np.dtype) -> ir.Value:
         """Converts within one kind of dtype."""
         builder, vector = self.builder, self.type_of(target)
         halves = ir.VectorType(ir.HalfType(), self.lanes)
@@ -135,9 +171,9 @@ class Arithmetic:
                 x = builder.bitcast(bits, self.type_of(_FLOAT32))
             else:
                 x = builder.fpext(builder.bitcast(x, halves), self.type_of(_FLOAT32))
-            return self._convert(x, _FLOAT32, target)
+            return self.convert(x, _FLOAT32, target)
         if is_narrow_float(target):
-            x = self._convert(x, source, _FLOAT32)
+            x = self.convert(x, source, _FLOAT32)
             if target == jnp.bfloat16:
                 return self._round_to_bfloat16(x)
             return builder.bitcast(builder.fptrunc(x, halves), vector)

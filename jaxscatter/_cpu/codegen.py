@@ -1,7 +1,7 @@
 """Emits the operations that specialise one of `loops` to a `Kernel`, as an LLVM module."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from llvmlite import ir
 from jaxscatter._cpu.arithmetic import WORD, Arithmetic, declare
 from jaxscatter._cpu.formats import BUFFER, SLAB
 from jaxscatter._cpu.kernel import Access, Kernel
+from jaxscatter._dtypes import arithmetic_dtype
 
 ENTRY = "entry"
 POINTER = ir.PointerType()
@@ -17,6 +18,9 @@ _BYTE, _INT32 = ir.IntType(8), ir.IntType(32)
 _CACHE_LINE = 64
 _PREFETCH_BYTES = 512  # on longer rows the hardware takes over
 _RUNS_AHEAD = 8
+
+# The new elements of the outputs, from where they lie in the row.
+Chunk = Callable[[Arithmetic, ir.Value], Sequence[ir.Value]]
 
 
 def loop_names(kernel: Kernel) -> tuple[str, ...]:
@@ -44,14 +48,14 @@ def emit(kernel: Kernel) -> str:
     slab = builder.alloca(words)
     builder.store(builder.load(entry.args[0], typ=words), slab)
 
-    if kernel.coordinates:
-        define(_Operation.read_index)
+    for reader in (_Operation.read_index, _Operation.read_source)[: len(kernel.indices)]:
+        define(reader)
+    define(_Operation.miss)
     find, apply, prefetch = map(define, (_Operation.find, _Operation.apply, _Operation.prefetch))
     if kernel.owned:
         ring = builder.alloca(WORD, 2 * kernel.lookahead)
         operations = [ring, find, apply, prefetch, define(_Operation.screen), _owner_of(module)]
     else:
-        define(_Operation.miss)
         operations = [find, define(_Operation.visit), prefetch, define(_Operation.prefetch_run)]
     arguments = [slab, *operations, WORD(kernel.lookahead)]
     builder.ret(builder.call(declare(module, loop_names(kernel)[0], arguments), arguments))
@@ -66,76 +70,113 @@ class _Operation:
         self.module, self.kernel = module, kernel
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.slab, *self.counters, self.position = function.args
+        self.piece = self.source = WORD(0)
 
     def read_index(self) -> ir.Value:
-        builder, dtype = self.builder, self.kernel.buffers[-1].dtype
-        address = self._offset(self._address(-1), self.position, dtype.itemsize)
-        index = builder.load(address, typ=ir.IntType(8 * dtype.itemsize), align=1)
-        return (builder.sext if dtype.kind == "i" else builder.zext)(index, WORD)
+        return self._read(0)
+
+    def read_source(self) -> ir.Value:
+        return self._read(1)
 
     def find(self) -> ir.Value | None:
-        if not self.kernel.coordinates:
-            return None
-        signed = WORD(int(self.kernel.buffers[-1].dtype.kind == "i"))
-        return self._call("locate", *self._index_reader(), signed)
+        return self._locate(0) if self.kernel.indices else None
 
     def screen(self) -> ir.Value:
         owner = self.position
-        return self._call("candidates", owner, *self._index_reader(), _owner_of(self.module))
+        return self._call("candidates", owner, *self._index_reader(0), _owner_of(self.module))
 
     def apply(self) -> None:
         if self.kernel.body is None:
             return
-        operands = self.kernel.buffers[: -1 if self.kernel.coordinates else None]
-        scalars = [jax.ShapeDtypeStruct((), access.dtype) for access in operands]
+        if len(self.kernel.indices) > 1:
+            self.source = self._locate(1)
+            self._miss_if_negative(self.source, WORD(0))
+        operands = self.kernel.operands
+        dtypes = [access.dtype for access in operands]
+        if sums := operands[0].repeats:
+            dtypes[0] = arithmetic_dtype(dtypes[0])
         with jax.enable_x64(True):
+            scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in dtypes]
             jaxpr = jax.make_jaxpr(self.kernel.body)(*scalars).jaxpr
-        rows = [self._address(number) for number in range(len(operands))]
 
-        def chunk(arithmetic: Arithmetic, start: ir.Value) -> ir.Value:
+        def chunk(arithmetic: Arithmetic, start: ir.Value) -> Sequence[ir.Value]:
             inputs = [
-                arithmetic.load(self._element(row, start, access), access.dtype, access.repeats)
-                for row, access in zip(rows, operands, strict=True)
+                arithmetic.load(self._element(number, start), access.dtype, access.repeats)
+                for number, access in enumerate(operands)
             ]
-            return arithmetic.evaluate(jaxpr, inputs)[0]
+            if sums:
+                inputs[0] = arithmetic.zeros(dtypes[0])
+            return arithmetic.evaluate(jaxpr, inputs)
 
-        self._write_row(chunk)
+        with self._each_piece():
+            (self._sum_piece if sums else self._write_piece)(chunk)
 
     def miss(self) -> None:
-        if self.kernel.fills:
-            fill, dtype = self._word_address(SLAB.fill), self.kernel.buffers[0].dtype
-            self._write_row(lambda arithmetic, _: arithmetic.load(fill, dtype, repeats=True))
+        if not self.kernel.fills:
+            return
+        fill, output = self._word_address(SLAB.fill), self.kernel.operands[0]
+
+        def chunk(arithmetic: Arithmetic, _: ir.Value) -> Sequence[ir.Value]:
+            return [arithmetic.load(fill, output.dtype, repeats=True)]
+
+        with self._each_piece():
+            if output.repeats:
+                self._store(chunk(Arithmetic(self.builder, 1), WORD(0)), WORD(0))
+            else:
+                self._write_piece(chunk)
 
     def visit(self) -> ir.Value:
         """Applies one value, and returns whether its index was out of range instead."""
         position = self._call("find", WORD(0))
-        with self.builder.if_then(self.builder.icmp_signed("<", position, WORD(0)), likely=False):
-            self._call("miss", WORD(0))
-            self.builder.ret(WORD(1))
+        self._miss_if_negative(position, WORD(1))
         return self._call("apply", position)
 
     def prefetch(self) -> None:
-        for number, access in enumerate(self.kernel.buffers):
-            if access.prefetch == "row":
-                single = self.kernel.width == 1 or access.repeats
-                length = self.builder.mul(self._width(), WORD(access.dtype.itemsize))
-                short = self.builder.icmp_signed("<", length, WORD(_PREFETCH_BYTES))
-                length = self.builder.select(short, length, WORD(_PREFETCH_BYTES))
-                self._prefetch_lines(self._address(number), WORD(1) if single else length)
+        builder = self.builder
+        if len(self.kernel.indices) > 1:  # a prefetch is harmless at any address
+            self.source = self._call("read_source", WORD(0))
+        for number, access in enumerate(self.kernel.operands):
+            if access.prefetch != "row":
+                continue
+            length = builder.mul(self._width(), WORD(access.dtype.itemsize))
+            length = WORD(1) if self.kernel.width == 1 or access.repeats else length
+            earlier = builder.sub(self._pieces(), WORD(1))
+            length = builder.add(length, builder.mul(earlier, self._field(number, BUFFER.piece)))
+            short = builder.icmp_signed("<", length, WORD(_PREFETCH_BYTES))
+            length = builder.select(short, length, WORD(_PREFETCH_BYTES))
+            self._prefetch_lines(self._address(number), length)
 
     def prefetch_run(self) -> None:
         builder, middle = self.builder, self.counters[1]
         for number, access in enumerate(self.kernel.buffers):
             if access.prefetch == "run":
                 count, step, ahead = SLAB.inner, BUFFER.inner, _RUNS_AHEAD
-                if access.indexed:
+                if access.side == "table":
                     count, step, ahead = SLAB.sizes, BUFFER.position, 1
                 self.counters[1] = builder.add(middle, WORD(ahead))
                 length = builder.mul(self._word(count), self._field(number, step))
                 self._prefetch_lines(self._address(number), length)
 
-    def _index_reader(self) -> tuple[ir.Value, ir.Value]:
-        return self.module.get_global("read_index").ptrtoint(WORD), WORD(self.kernel.coordinates)
+    def _read(self, which: int) -> ir.Value:
+        builder, dtype = self.builder, self.kernel.indices[which].dtype
+        address = self._address(len(self.kernel.operands) + which)
+        address = self._offset(address, self.position, dtype.itemsize)
+        index = builder.load(address, typ=ir.IntType(8 * dtype.itemsize), align=1)
+        return (builder.sext if dtype.kind == "i" else builder.zext)(index, WORD)
+
+    def _locate(self, which: int) -> ir.Value:
+        signed = WORD(int(self.kernel.indices[which].dtype.kind == "i"))
+        sizes = WORD((SLAB.sizes, SLAB.source_size)[which])
+        return self._call("locate", *self._index_reader(which), signed, sizes)
+
+    def _index_reader(self, which: int) -> tuple[ir.Value, ir.Value]:
+        reader = self.module.get_global(("read_index", "read_source")[which])
+        return reader.ptrtoint(WORD), WORD(self.kernel.coordinates)
+
+    def _miss_if_negative(self, position: ir.Value, result: ir.Value) -> None:
+        with self.builder.if_then(self.builder.icmp_signed("<", position, WORD(0)), likely=False):
+            self._call("miss", WORD(0))
+            self.builder.ret(result)
 
     def _call(self, name: str, *extra: ir.Value) -> ir.Value:
         arguments = [self.slab, *self.counters, *extra]
@@ -144,36 +185,45 @@ class _Operation:
     def _word_address(self, offset: int) -> ir.Value:
         return self._offset(self.slab, WORD(offset), 8)
 
-    def _word(self, offset: int) -> ir.Value:
+    def _word(self, offset: int, known: int | None = None) -> ir.Value:
+        if known is not None:
+            return WORD(known)
         return self.builder.load(self._word_address(offset), typ=WORD)
 
     def _field(self, number: int, field: int) -> ir.Value:
-        number %= len(self.kernel.buffers)
-        access = self.kernel.buffers[number]
-        known = {BUFFER.inner: access.inner_step, BUFFER.position: access.position_step}.get(field)
-        if known is not None:
-            return WORD(known)
-        return self._word(SLAB.sizes + self.kernel.coordinates + len(BUFFER) * number + field)
+        access: Access = self.kernel.buffers[number]
+        known = {
+            BUFFER.inner: access.inner_step,
+            BUFFER.piece: access.piece_step,
+            BUFFER.position: access.position_step,
+        }
+        offset = SLAB.sizes + self.kernel.coordinates + len(BUFFER) * number + field
+        return self._word(offset, known.get(field))
+
+    def _pieces(self) -> ir.Value:
+        return self._word(SLAB.pieces, self.kernel.pieces)
 
     def _width(self) -> ir.Value:
-        return self._word(SLAB.width) if self.kernel.width is None else WORD(self.kernel.width)
+        return self._word(SLAB.width, self.kernel.width)
 
     def _offset(self, address: ir.Value, count: ir.Value, step: Any) -> ir.Value:
         distance = self.builder.mul(count, WORD(step) if isinstance(step, int) else step)
         return self.builder.gep(address, [distance], source_etype=_BYTE)
 
-    def _element(self, row: ir.Value, start: ir.Value, access: Access) -> ir.Value:
-        return row if access.repeats else self._offset(row, start, access.dtype.itemsize)
-
     def _address(self, number: int) -> ir.Value:
-        """Where a buffer's current row starts."""
+        """Where the current piece of a buffer's row starts."""
         address = self.builder.inttoptr(self._field(number, BUFFER.address), POINTER)
-        moves = list(zip(self.counters, (BUFFER.outer, BUFFER.middle, BUFFER.inner), strict=True))
-        if self.kernel.buffers[number].indexed:
-            moves.append((self.position, BUFFER.position))
-        for count, field in moves:
+        position = {"values": WORD(0), "table": self.position, "source": self.source}
+        counts = (*self.counters, self.piece, position[self.kernel.buffers[number].side])
+        for count, field in zip(counts, BUFFER[1:], strict=True):
             address = self._offset(address, count, self._field(number, field))
         return address
+
+    def _element(self, number: int, start: ir.Value) -> ir.Value:
+        access = self.kernel.buffers[number]
+        return self._offset(
+            self._address(number), start, access.dtype.itemsize * (not access.repeats)
+        )
 
     @contextlib.contextmanager
     def _range(self, stop: ir.Value, step: int) -> Iterator[ir.Value]:
@@ -190,6 +240,11 @@ class _Operation:
         builder.branch(test)
         builder.position_at_end(after)
 
+    @contextlib.contextmanager
+    def _each_piece(self) -> Iterator[None]:
+        with self._range(self._pieces(), 1) as self.piece:
+            yield
+
     def _prefetch_lines(self, address: ir.Value, length: ir.Value) -> None:
         builder = self.builder
         last = builder.sub(length, WORD(1))  # an unaligned stretch reaches into one more line
@@ -200,21 +255,42 @@ class _Operation:
             intrinsic = declare(self.module, "llvm.prefetch.p0", arguments, ir.VoidType())
             self.builder.call(intrinsic, arguments)
 
-    def _write_row(self, chunk: Callable[[Arithmetic, ir.Value], ir.Value]) -> None:
-        """Writes the output's row in whole vectors, and what is left in halves of the last one."""
-        builder, output, width = self.builder, self.kernel.buffers[0], self._width()
-        row, lanes = self._address(0), max(16, _CACHE_LINE // output.dtype.itemsize)
-
-        def write(count: int, start: ir.Value) -> None:
-            value = chunk(Arithmetic(builder, count), start)
-            builder.store(value, self._element(row, start, output), align=1)
-
-        known = self.kernel.width
+    def _chunks(self) -> Iterator[tuple[Arithmetic, ir.Value]]:
+        """Covers a piece in whole vectors, and what is left in halves of the last one."""
+        builder, width, known = self.builder, self._width(), self.kernel.width
+        lanes = max(16, _CACHE_LINE // self.kernel.operands[0].dtype.itemsize)
         if known is None or known >= lanes:
             with self._range(builder.and_(width, WORD(-lanes)), lanes) as start:
-                write(lanes, start)
+                yield Arithmetic(builder, lanes), start
         while lanes := lanes // 2:
             if known is None or known & lanes:
                 needed = builder.icmp_signed("!=", builder.and_(width, WORD(lanes)), WORD(0))
                 with builder.if_then(needed):
-                    write(lanes, builder.and_(width, WORD(-2 * lanes)))
+                    yield Arithmetic(builder, lanes), builder.and_(width, WORD(-2 * lanes))
+
+    def _store(self, values: Sequence[ir.Value], start: ir.Value) -> None:
+        for number, value in enumerate(values):
+            self.builder.store(value, self._element(number, start), align=1)
+
+    def _write_piece(self, chunk: Chunk) -> None:
+        for arithmetic, start in self._chunks():
+            self._store(chunk(arithmetic, start), start)
+
+    def _sum_piece(self, chunk: Chunk) -> None:
+        """Keeps a vector of partial sums for each length of chunk, and adds them up at the end."""
+        builder, dtype = self.builder, self.kernel.operands[0].dtype
+        wide, partial_sums = arithmetic_dtype(dtype), []
+        before = builder.block
+        for arithmetic, start in self._chunks():
+            with builder.goto_entry_block():
+                builder.position_at_start(builder.block)
+                cell = builder.alloca(arithmetic.type_of(wide))
+            with builder.goto_block(before):
+                builder.store(arithmetic.zeros(wide), cell)
+            builder.store(arithmetic.add(builder.load(cell), *chunk(arithmetic, start), wide), cell)
+            partial_sums.append((arithmetic, cell))
+        single = Arithmetic(builder, 1)
+        total, *others = (each.total(builder.load(cell), wide) for each, cell in partial_sums)
+        for other in others:
+            total = single.add(total, other, wide)
+        self._store([single.convert(total, wide, dtype)], WORD(0))

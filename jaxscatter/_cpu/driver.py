@@ -9,15 +9,27 @@ from typing import Any
 
 from jaxscatter._cpu import abi
 from jaxscatter._cpu.abi import API, EXTENSION, FRAME, METADATA
-from jaxscatter._cpu.formats import AXIS, BUFFER, LINKS, NEST, PLAN, SLAB, SLAB_RANK, TILE
+from jaxscatter._cpu.formats import (
+    AXIS,
+    BUFFER,
+    FIRST_NEST,
+    LINKS,
+    MOST_RESULTS,
+    NEST,
+    PLAN,
+    RESULT,
+    SLAB,
+    SLAB_RANK,
+    TILE,
+)
 from jaxscatter._cpu.intrinsics import at, call, call_api, fetch_add, stack_word
 
-# `result` precedes the arguments, so that the source `formats.RESULT` finds it.
 JOB = abi.words(
     "Job",
     "next_task unfinished references next_slot tasks grain slots slot_bytes plan links future "
-    "set_available result arguments",
+    "set_available results",
 )
+_ARGUMENTS = JOB.results + MOST_RESULTS - RESULT - 1  # so that a negative source finds its result
 _BUFFER_WORDS = len(BUFFER)
 _ALIGNMENT = 128
 _POLLS = 10_000  # for about as long as putting a thread to sleep and waking it would take
@@ -49,7 +61,7 @@ def execute(frame: Any, links_address: int) -> int:
         call_api(api[API.Error_Destroy], error)
     workers = max(1, min(at(cell)[0], batches))
 
-    header_bytes = 8 * (JOB.arguments + count) + _ALIGNMENT
+    header_bytes = 8 * (_ARGUMENTS + count) + _ALIGNMENT
     slot_bytes = plan[PLAN.slab_bytes] + plan[PLAN.tile_bytes]
     address = call(links[LINKS.allocate], header_bytes + workers * slot_bytes)
     if not address:
@@ -67,15 +79,15 @@ def execute(frame: Any, links_address: int) -> int:
     job[JOB.plan] = plan_address
     job[JOB.links] = links_address
     job[JOB.set_available] = api[API.Future_SetAvailable]
-    job[JOB.result] = result = at(at(frame[FRAME.rets_rets])[0])[abi.BUFFER.data]
     for number in range(count):
-        job[JOB.arguments + number] = at(arguments[number])[abi.BUFFER.data]
-
-    if links[LINKS.advise] and plan[PLAN.result_bytes] >= _HUGE_RESULT:
-        # Faulting a fresh result in by small pages costs more than computing it.
-        start = (result + _PAGE - 1) & -_PAGE
-        length = (result + plan[PLAN.result_bytes] - start) & -_PAGE
-        call(links[LINKS.advise], start, length, _MADV_HUGEPAGE)
+        job[_ARGUMENTS + number] = at(arguments[number])[abi.BUFFER.data]
+    for number in range(frame[FRAME.rets_size]):
+        result = at(at(frame[FRAME.rets_rets])[number])[abi.BUFFER.data]
+        job[_ARGUMENTS + RESULT - number], size = result, plan[PLAN.result_bytes + number]
+        if links[LINKS.advise] and size >= _HUGE_RESULT:
+            # Faulting a fresh result in by small pages costs more than computing it.
+            start = (result + _PAGE - 1) & -_PAGE
+            call(links[LINKS.advise], start, (result + size - start) & -_PAGE, _MADV_HUGEPAGE)
 
     for _ in range(workers - 1):
         schedule = api[API.ThreadPool_Schedule]
@@ -116,7 +128,7 @@ def work(address: int) -> int:
 
 def run_task(job: Any, slot: int, task: int) -> int:
     plan, links, slab = at(job[JOB.plan]), at(job[JOB.links]), at(slot)
-    nest_address = job[JOB.plan] + 8 * PLAN.nests
+    nest_address = job[JOB.plan] + 8 * FIRST_NEST
     lost = 0
     for number in range(plan[PLAN.nest_count]):
         nest = at(nest_address)
@@ -125,24 +137,31 @@ def run_task(job: Any, slot: int, task: int) -> int:
             continue
         buffers, rank = nest[NEST.buffer_count], nest[NEST.rank]
         axes, axis_words = NEST.sources + buffers, AXIS.moves + 2 * buffers
-        for word in range(nest[NEST.slab_length]):
-            slab[word] = nest[axes + rank * axis_words + word]
-        slab[SLAB.task] = task
         addresses = nest[NEST.first_buffer] + BUFFER.address
 
         slabs_done = 0
         while True:
+            for word in range(nest[NEST.slab_length]):
+                slab[word] = nest[axes + rank * axis_words + word]
+            slab[SLAB.task] = task
             for buffer in range(buffers):
                 source = nest[NEST.sources + buffer]
-                slab[addresses + buffer * _BUFFER_WORDS] = (
-                    slot + plan[PLAN.slab_bytes] if source == TILE else job[JOB.arguments + source]
+                slab[addresses + buffer * _BUFFER_WORDS] += (
+                    slot + plan[PLAN.slab_bytes] if source == TILE else job[_ARGUMENTS + source]
                 )
             rest = slabs_done
             for depth in range(rank):
                 axis = axes + (rank - 1 - depth) * axis_words
                 block = task // nest[axis + AXIS.divisor] % nest[axis + AXIS.blocks]
                 length = nest[axis + AXIS.block]
-                length = min(length, nest[axis + AXIS.size] - block * length)
+                if nest[axis + AXIS.bounds] < 0:
+                    length = min(length, nest[axis + AXIS.size] - block * length)
+                else:
+                    bounds = at(job[_ARGUMENTS + nest[axis + AXIS.bounds]])
+                    block, length = bounds[block], length * (bounds[block + 1] - bounds[block])
+                if length <= 0:
+                    rest = 1
+                    break
                 element = 0
                 if depth < SLAB_RANK:
                     slab[SLAB.width - depth] = length

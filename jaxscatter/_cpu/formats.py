@@ -2,31 +2,38 @@
 
 A *plan* splits a call into numbered tasks. Each task runs the plan's *nests* in turn. A nest is a
 loop over any number of axes, of which the task takes one block each. The driver steps through the
-outer axes, and hands the last four to a compiled loop as a *slab*: three plain axes and a row.
+outer axes, and hands the last five to a compiled loop as a *slab*: three plain axes, and a row in
+pieces of equal width.
 """
 
 from jaxscatter._cpu.abi import words
 
-SLAB_RANK = 4
+SLAB_RANK = 5
+MOST_RESULTS = 4
 
 # `grain` tasks are claimed at a time. A worker's memory is `slab_bytes` and then `tile_bytes`.
-PLAN = words("Plan", "tasks grain slab_bytes tile_bytes result_bytes nest_count nests")
+# The nests follow the size of each result.
+PLAN = words("Plan", "tasks grain slab_bytes tile_bytes nest_count result_bytes")
+FIRST_NEST = PLAN.result_bytes + MOST_RESULTS
 
 # After the header: the source of each buffer, the axes, and the slab's template.
 NEST = words("Nest", "length only_if_lost buffer_count first_buffer rank slab_length sources")
-# A source is the number of one of the call's arguments, or one of these.
-RESULT, TILE = -1, -2
+# A source is the number of one of the call's arguments, `TILE`, or `RESULT - n` for result n.
+TILE, RESULT = -1, -2
 
 # A task takes block `task // divisor % blocks`. For each buffer, `moves` holds the bytes from one
-# element to the next and from one block to the next.
-AXIS = words("Axis", "size block divisor blocks moves")
+# element to the next and from one block to the next. If `bounds` is not -1, that argument holds
+# where each block starts, in units of `block`.
+AXIS = words("Axis", "size block divisor blocks bounds moves")
 
-# After the sizes of the indexed axes comes one `BUFFER` for each buffer.
+# After the sizes of the indexed axes comes one `BUFFER` for each buffer. In the template, its
+# address is an offset.
 SLAB = words(
     "Slab",
-    "outer middle inner width task mode wrap_negative owners owner_shift fill fill_high sizes",
+    "outer middle inner pieces width task mode wrap_negative owners owner_shift fill fill_high "
+    "source_size sizes",
 )
-BUFFER = words("SlabBuffer", "address outer middle inner position")
+BUFFER = words("SlabBuffer", "address outer middle inner piece position")
 MODE = words("Mode", "drop clip wrap")
 
 # Addresses that are known only once the code is loaded. `loops` has one entry for each nest.

@@ -2,10 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
-import jax
 import numpy as np
+
+from jaxscatter._layout import Side
+
+Prefetch = Literal["row", "run"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,37 +16,46 @@ class Access:
     """How a loop uses one buffer.
 
     Attributes:
-      indexed: whether the buffer is a table, which is offset by the position.
-      repeats: whether one element stands for the whole row.
-      inner_step, position_step: the bytes to the next value and position, if they are built in.
+      side: which position offsets the buffer. Values have none.
+      repeats: whether one element stands for a whole piece of a row. An output gets their sum.
+      inner_step, piece_step, position_step: the bytes to the next one, if they are built in.
       prefetch: "row" fetches the row of a later value, and "run" all that a later inner loop uses.
     """
 
     dtype: np.dtype
-    indexed: bool
+    side: Side
     repeats: bool = False
     inner_step: int | None = None
+    piece_step: int | None = None
     position_step: int | None = None
-    prefetch: Literal["row", "run"] | None = None
+    prefetch: Prefetch | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """One compiled loop. Its buffers are the output, the inputs, and the indices if it has any.
+    """One compiled loop.
 
     Attributes:
-      body: the output's new element from its old one and the inputs' elements.
-      coordinates: the length of an index tuple. With 0 the loop is a plain strided map.
-      width: the length of a row, or `None` to take it from the slab.
-      fills: whether an index out of range writes the fill value to the output.
+      body: the outputs' new elements, from the elements of all the operands.
+      operands: the outputs and then the inputs.
+      indices: none for a plain strided map, then the table's indices, then the source's.
+      coordinates: the length of an index tuple.
+      pieces, width: the shape of a row, or `None` to take that from the slab.
+      fills: whether an index out of range writes the fill value to the first output.
       owned: whether the loop visits only its task's share of the positions.
       lookahead: how many values ahead rows are prefetched: a power of two.
     """
 
-    body: Callable[..., jax.Array] | None
-    buffers: tuple[Access, ...]
+    body: Callable[..., Any] | None
+    operands: tuple[Access, ...]
+    indices: tuple[Access, ...]
     coordinates: int
+    pieces: int | None
     width: int | None
     fills: bool = False
     owned: bool = False
     lookahead: int = 0
+
+    @property
+    def buffers(self) -> tuple[Access, ...]:
+        return self.operands + self.indices

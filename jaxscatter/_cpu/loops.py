@@ -17,11 +17,16 @@ _SORTED_GAP = 8
 _LOW_HALF = 0xFFFFFFFF
 
 
-def locate(slab: Any, a: int, b: int, c: int, read_index: int, rank: int, signed: int) -> int:
-    """The flat position that an index tuple names, or -1. Every table access goes through here."""
+def locate(
+    slab: Any, a: int, b: int, c: int, read_index: int, rank: int, signed: int, sizes: int
+) -> int:
+    """The flat position that an index tuple names, or -1. Every table access goes through here.
+
+    `sizes` is where the slab holds the lengths of the axes.
+    """
     position = 0
     for axis in range(rank):
-        size = slab[SLAB.sizes + axis]
+        size = slab[sizes + axis]
         index = call(read_index, slab, a, b, c, axis)
         if rarely(uint64(index) >= uint64(size)):
             if slab[SLAB.mode] == MODE.wrap:
@@ -48,7 +53,8 @@ def direct(
             helped = 0
             if 0 < lookahead < inner:  # but sorted indices need no help
                 gap = call(find, slab, a, b, lookahead, 0) - call(find, slab, a, b, 0, 0)
-                helped = 0 if 0 < gap <= _SORTED_GAP * lookahead else inner - lookahead
+                streams = 0 < gap <= _SORTED_GAP * lookahead and not slab[SLAB.source_size]
+                helped = 0 if streams else inner - lookahead
             for c in range(helped):
                 later = c + lookahead
                 call(prefetch, slab, a, b, later, call(find, slab, a, b, later, 0))

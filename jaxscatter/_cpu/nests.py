@@ -2,15 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxscatter._cpu.formats import MODE, NEST, PLAN, SLAB, SLAB_RANK
-from jaxscatter._cpu.kernel import Access, Kernel
-from jaxscatter._layout import Indexing
+from jaxscatter._cpu.formats import FIRST_NEST, MODE, NEST, PLAN, SLAB, SLAB_RANK
+from jaxscatter._cpu.kernel import Access, Kernel, Prefetch
+from jaxscatter._layout import Indexing, Side
 
 _WIDEST_FIXED_ROW = 64  # longer rows share one kernel
 _SLOT_ALIGNMENT = 128
@@ -18,11 +17,12 @@ _SLOT_ALIGNMENT = 128
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Buffer:
-    """A contiguous array. `source` is an argument's number, `RESULT` or `TILE`."""
+    """A contiguous array, `offset` bytes into one of the sources that `formats` numbers."""
 
     source: int
     dtype: np.dtype
     shape: tuple[int, ...]
+    offset: int = 0
 
     def step(self, axis: int) -> int:
         """The bytes between neighbours along `axis`. An axis of size 1 is broadcast."""
@@ -40,8 +40,10 @@ class Axis:
 
     Attributes:
       steps: the bytes from one element to the next, for the buffers that move along this axis.
+        With a negative step, a buffer starts at its last element.
       jumps: the bytes from one block to the next, for buffers whose blocks are not consecutive.
       divisor: how many consecutive tasks share a block.
+      bounds: where blocks of unequal length start and the last one ends, in units of `block`.
     """
 
     size: int
@@ -49,24 +51,24 @@ class Axis:
     block: int = 0
     divisor: int = 1
     jumps: dict[Buffer, int] = dataclasses.field(default_factory=dict)
+    bounds: Buffer | None = None
 
     def __post_init__(self) -> None:
         self.block = self.block or self.size
 
     @property
     def blocks(self) -> int:
-        return -(-self.size // self.block)
+        return self.bounds.shape[0] - 1 if self.bounds else -(-self.size // self.block)
 
     def step(self, buffer: Buffer) -> int:
         return self.steps.get(buffer, 0)
 
-    def is_row(self, buffers: Sequence[Buffer], indices: Buffer | None) -> bool:
-        """Whether vector instructions can run along this axis. The output comes first."""
-        return (
-            self.step(buffers[0]) > 0
-            and all(self.step(buffer) in (0, buffer.dtype.itemsize) for buffer in buffers)
-            and (indices is None or self.step(indices) == 0)
-        )
+    def encode(self, buffers: Sequence[Buffer]) -> list[int]:
+        bounds = self.bounds.source if self.bounds else -1
+        words = [self.size, self.block, self.divisor, self.blocks, bounds]
+        for buffer in buffers:
+            words += [self.step(buffer), self.jumps.get(buffer, self.step(buffer) * self.block)]
+        return words
 
 
 def coalesce(axes: Sequence[Axis], buffers: Sequence[Buffer]) -> list[Axis]:
@@ -82,108 +84,144 @@ def coalesce(axes: Sequence[Axis], buffers: Sequence[Buffer]) -> list[Axis]:
             and all(outer.step(buffer) == axis.step(buffer) * axis.size for buffer in buffers)
         ):
             size, block = outer.size * axis.size, outer.block * axis.size
-            joined[-1] = Axis(size, axis.steps, block, outer.divisor, outer.jumps)
+            joined[-1] = dataclasses.replace(outer, size=size, steps=axis.steps, block=block)
         else:
             joined.append(axis)
     return joined
 
 
+def row_rank(
+    axes: Sequence[Axis], operands: Sequence[Buffer], indices: Sequence[Buffer], sums: bool
+) -> int:
+    """How many of the last axes form a row: one for vector instructions, and one for its pieces."""
+
+    def shares_index(axis: Axis) -> bool:
+        return not any(map(axis.step, indices)) and (sums or axis.step(operands[0]) > 0)
+
+    if not axes or not shares_index(axes[-1]):
+        return 0
+    if any(axes[-1].step(buffer) not in (0, buffer.dtype.itemsize) for buffer in operands):
+        return 0
+    return 2 if indices and len(axes) > 1 and shares_index(axes[-2]) else 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Addressing:
-    """How a nest turns indices into positions. `position` moves the tables."""
+    """How a nest turns indices into positions.
 
-    indices: Buffer
+    Attributes:
+      indices: the table's, and then the source's if there is one.
+      position: moves the tables, and the buffers in `sourced` by the source's position.
+    """
+
+    indices: Sequence[Buffer]
     indexing: Indexing
     sizes: tuple[int, ...]
     position: Axis
+    sourced: Collection[Buffer] = ()
+    source_size: int = 0
+
+    def side(self, buffer: Buffer) -> Side:
+        if buffer not in self.position.steps:
+            return "values"
+        return "source" if buffer in self.sourced else "table"
+
+
+_UNINDEXED = Addressing((), Indexing(0, 0), (), Axis(1, {}))
 
 
 @dataclasses.dataclass(frozen=True)
 class Nest:
-    """A loop that writes `buffers[0]`. `Kernel` explains the fields that it shares."""
+    """A loop that writes its first operands. `Kernel` explains the fields that it shares.
 
-    body: Callable[..., jax.Array] | None
-    buffers: Sequence[Buffer]
+    Attributes:
+      sums: whether the output gets the sum over the last axis.
+    """
+
+    body: Callable[..., Any] | None
+    operands: Sequence[Buffer]
     axes: Sequence[Axis]
-    addressing: Addressing | None = None
+    addressing: Addressing = _UNINDEXED
     fill: np.ndarray | None = None
+    sums: bool = False
     owners: int = 1
     owner_shift: int = 0
     lookahead: int = 0
-    prefetch: dict[Buffer, Any] = dataclasses.field(default_factory=dict)
+    prefetch: dict[Buffer, Prefetch] = dataclasses.field(default_factory=dict)
 
     def encode(self) -> tuple[Kernel, list[int]]:
-        addressing = self.addressing
-        indices = addressing.indices if addressing else None
-        position = addressing.position if addressing else Axis(1, {})
-        sizes = addressing.sizes if addressing else ()
-        buffers = [*self.buffers, indices] if indices else self.buffers
-
+        buffers = [*self.operands, *self.addressing.indices]
         axes = coalesce(self.axes, buffers)
-        if not (axes and axes[-1].is_row(self.buffers, indices)):
-            axes.append(Axis(1, {}))
-        axes = [Axis(1, {})] * (SLAB_RANK - len(axes)) + axes
-        *counted, row = axes[-SLAB_RANK:]
+        rank = row_rank(axes, self.operands, self.addressing.indices, self.sums)
+        cut, single = len(axes) - rank, Axis(1, {})
+        axes = axes[:cut] + [single] * (2 - rank) + axes[cut:]
+        axes = [single] * (SLAB_RANK - len(axes)) + axes
 
-        def built_in(step: int, buffer: Buffer) -> int | None:
-            """On single elements, address arithmetic is most of the work."""
-            usual = (0, buffer.dtype.itemsize * (len(sizes) if buffer is indices else 1))
-            return step if (row.size == 1 or buffer is indices) and step in usual else None
-
-        accesses = tuple(
-            Access(
-                buffer.dtype,
-                indexed=buffer in position.steps,
-                repeats=row.size > 1 and row.step(buffer) == 0,
-                inner_step=built_in(counted[-1].step(buffer), buffer),
-                position_step=built_in(position.step(buffer), buffer),
-                prefetch=self.prefetch.get(buffer),
-            )
-            for buffer in buffers
-        )
-        fixed = row.blocks == 1 and row.size <= (_WIDEST_FIXED_ROW if indices else 1)
-        kernel = Kernel(
-            self.body,
-            accesses,
-            coordinates=len(sizes),
-            width=row.size if fixed else None,
-            fills=self.fill is not None,
-            owned=self.owners > 1,
-            lookahead=self.lookahead,
-        )
-
-        slab = [0] * SLAB.sizes + list(sizes)
-        slab[SLAB.owners], slab[SLAB.owner_shift] = self.owners, self.owner_shift
-        if addressing:
-            slab[SLAB.mode] = getattr(MODE, addressing.indexing.mode)
-            slab[SLAB.wrap_negative] = addressing.indexing.wrap_negative
-        if self.fill is not None:
-            fill = np.frombuffer(self.fill.tobytes().ljust(16, b"\0"), np.int64)
-            slab[SLAB.fill], slab[SLAB.fill_high] = fill.tolist()
+        slab = self._slab_header()
         first_buffer = len(slab)
         for buffer in buffers:
-            slab += [0, *(axis.step(buffer) for axis in counted), position.step(buffer)]
+            start = buffer.offset - sum(min(0, x.step(buffer)) * (x.size - 1) for x in axes)
+            moved_by = [*axes[-SLAB_RANK:-1], self.addressing.position]
+            slab += [start, *(axis.step(buffer) for axis in moved_by)]
 
         words = [0] * NEST.sources + [buffer.source for buffer in buffers]
-        for axis in axes:
-            words += [axis.size, axis.block, axis.divisor, axis.blocks]
-            for buffer in buffers:
-                words += [axis.step(buffer), axis.jumps.get(buffer, axis.step(buffer) * axis.block)]
-        words += slab
+        words += [word for axis in axes for word in axis.encode(buffers)] + slab
         words[NEST.length] = len(words)
         words[NEST.only_if_lost] = self.body is None
         words[NEST.buffer_count] = len(buffers)
         words[NEST.first_buffer] = first_buffer
         words[NEST.rank] = len(axes)
         words[NEST.slab_length] = len(slab)
-        return kernel, words
+        return self._kernel(*axes[-3:]), words
+
+    def _slab_header(self) -> list[int]:
+        addressing = self.addressing
+        slab = [0] * SLAB.sizes + list(addressing.sizes)
+        slab[SLAB.owners], slab[SLAB.owner_shift] = self.owners, self.owner_shift
+        slab[SLAB.mode] = getattr(MODE, addressing.indexing.mode)
+        slab[SLAB.wrap_negative] = addressing.indexing.wrap_negative
+        slab[SLAB.source_size] = addressing.source_size
+        if self.fill is not None:
+            fill = np.frombuffer(self.fill.tobytes().ljust(16, b"\0"), np.int64)
+            slab[SLAB.fill], slab[SLAB.fill_high] = fill.tolist()
+        return slab
+
+    def _kernel(self, inner: Axis, pieces: Axis, row: Axis) -> Kernel:
+        addressing, elements = self.addressing, pieces.size * row.size
+        widest = _WIDEST_FIXED_ROW if addressing.indices else 1
+        fixed_width = row.blocks == 1 and row.size <= widest
+        fixed = pieces.size == 1 or (fixed_width and pieces.blocks == 1 and elements <= widest)
+
+        def access(buffer: Buffer, length: int) -> Access:
+            """On short rows, addressing is most of the work, so the usual steps are built in."""
+            repeats = row.size > 1 and row.step(buffer) == 0
+            usual = (0, buffer.dtype.itemsize * (pieces.size if repeats and length else length))
+            steps = (inner.step(buffer), addressing.position.step(buffer))
+            inner_step, position_step = (step if step in usual else None for step in steps)
+            piece_step = pieces.step(buffer) if fixed else None
+            side, prefetch = addressing.side(buffer), self.prefetch.get(buffer)
+            return Access(
+                buffer.dtype, side, repeats, inner_step, piece_step, position_step, prefetch
+            )
+
+        return Kernel(
+            self.body,
+            tuple(access(x, elements if fixed and fixed_width else 0) for x in self.operands),
+            tuple(access(x, len(addressing.sizes)) for x in addressing.indices),
+            coordinates=len(addressing.sizes),
+            pieces=pieces.size if fixed else None,
+            width=row.size if fixed_width else None,
+            fills=self.fill is not None,
+            owned=self.owners > 1,
+            lookahead=self.lookahead,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """Everything that one FFI call does."""
 
-    result: Buffer
+    results: Sequence[Buffer]
     nests: Sequence[Nest]
     tasks: int
     grain: int
@@ -191,12 +229,13 @@ class Plan:
 
     def encode(self) -> tuple[tuple[Kernel, ...], np.ndarray]:
         kernels, nests = zip(*(nest.encode() for nest in self.nests), strict=True)
-        words = [0] * PLAN.nests
+        words = [0] * FIRST_NEST
         words[PLAN.tasks], words[PLAN.grain] = self.tasks, self.grain
         words[PLAN.slab_bytes] = _align(8 * max(nest[NEST.slab_length] for nest in nests))
         words[PLAN.tile_bytes] = _align(self.tile_bytes)
-        words[PLAN.result_bytes] = self.result.nbytes
         words[PLAN.nest_count] = len(nests)
+        for number, result in enumerate(self.results):
+            words[PLAN.result_bytes + number] = result.nbytes
         return kernels, np.concatenate([words, *nests], dtype=np.int64)
 
 

@@ -3,23 +3,26 @@
 Every element of the result has one owner, which applies its updates in row-major order, so there
 are no atomics and the thread count cannot change a bit. Work is divided by the first that applies:
 
-1. Lanes. If the index varies along the last axis, a task copies its columns to a contiguous tile,
+1. Ranges. If the indices ascend, a task takes a stretch of the table and of the updates.
+2. Lanes. If the index varies along the last axis, a task copies its columns to a contiguous tile,
    because a strided table would use only a few sets of the cache.
-2. Copies of the table, each taking a share of the updates. This changes rounding, so their number
+3. Copies of the table, each taking a share of the updates. This changes rounding, so their number
    depends on shapes alone.
-3. Positions. Each task reads all the indices, and only the updates that land on its share.
+4. Positions. Each task reads all the indices, and only the updates that land on its share.
 """
 
 import dataclasses
 import math
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxscatter._cpu.formats import RESULT, TILE
-from jaxscatter._cpu.nests import Addressing, Axis, Buffer, Nest, Plan, coalesce
+from jaxscatter._cpu.kernel import Prefetch
+from jaxscatter._cpu.nests import Addressing, Axis, Buffer, Nest, Plan, coalesce, row_rank
 from jaxscatter._layout import Indexing, Layout, Side
 
 TASK_BYTES = 128 << 10  # small enough that a task's table stays in the cache while it is updated
@@ -31,9 +34,11 @@ LARGEST_TILE_BYTES = 2 << 20
 LARGEST_COPY_BYTES = 8 << 20
 UPDATES_PER_COPY = 8  # for each position, which bounds the cost of clearing and merging the copies
 MOST_COPIES = 16
+FEWEST_RANGED_POSITIONS = 1024  # a range cannot split a position, so fewer would not balance
 ROW_BLOCK_BYTES = 8 << 10
 OWNED_BLOCK_BYTES = 8 << 10  # longer blocks suit sorted indices, and shorter ones skewed indices
 LINE = 64
+_OWNERS_PER_LINE = 16  # with more, an owner would spend longer on others' indices than on its rows
 _BATCHES_PER_THREAD = 16
 
 
@@ -51,15 +56,25 @@ class Convert:
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A scatter or gather on buffers. A table is broadcast along all its indexed axes or none."""
+    """A scatter or gather on buffers. A table is broadcast along all its indexed axes or none.
+
+    Attributes:
+      indices: the table's, and then the source's if there is one.
+      reverse: whether the values are visited from last to first.
+    """
 
     layout: Layout
     indexing: Indexing
-    body: Callable[..., jax.Array]
-    dtype: np.dtype
+    body: Callable[..., Any]
+    outputs: Sequence[tuple[Side, Buffer]]
     inputs: Sequence[tuple[Side, Buffer]]
-    indices: Buffer
-    fill: np.ndarray | None
+    indices: Sequence[Buffer]
+    fill: np.ndarray | None = None
+    reverse: bool = False
+
+    @property
+    def results(self) -> list[Buffer]:
+        return [buffer for _, buffer in self.outputs]
 
 
 def plan_copy(source: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> Plan:
@@ -70,21 +85,32 @@ def plan_copy(source: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> Plan:
     axes = coalesce(axes, buffers)
     tasks = _Tasks()
     tasks.split(axes, result.nbytes // TASK_BYTES)
-    return tasks.plan(result, [Nest(Convert(), buffers, axes)])
+    return tasks.plan([result], [Nest(Convert(), buffers, axes)])
 
 
 def plan_gather(call: Call) -> Plan:
-    result = Buffer(RESULT, call.dtype, call.layout.values)
-    space = _Space(call, ("values", result))
-    tasks = _Tasks()
-    (table, *other_tables) = space.tables
-    if not other_tables and (tile := space.make_tile(table, tasks)):
-        visited = [tile if buffer is table else buffer for buffer in space.buffers]
-        visit = space.visit(visited, fill=call.fill, prefetch=space.runs_to_prefetch(visited))
-        return tasks.plan(result, [space.copy(tile, table, table), visit], tile)
+    space, tasks = _Space(call), _Tasks()
+    if tiles := space.make_tiles(tasks):
+        loads = [space.copy(tile, table, table) for table, tile in tiles.items()]
+        return tasks.plan(call.results, [*loads, space.visit_tiles(tiles, fill=call.fill)])
 
-    tasks.split(space.outer + space.updates + space.inner, space.value_bytes // TASK_BYTES)
-    return tasks.plan(result, [space.visit(space.buffers, fill=call.fill, **space.prefetching())])
+    whole = space.inner[: len(space.inner) - space.sums]
+    tasks.split(space.outer + space.updates + whole, space.value_bytes // TASK_BYTES)
+    return tasks.plan(call.results, [space.visit(fill=call.fill, **space.prefetching())])
+
+
+def range_counts(layout: Layout, indexing: Indexing, itemsize: int) -> tuple[int, int] | None:
+    """Into how many even parts to cut the table and the updates, if ranges can share the work."""
+    leading = layout.values[: len(layout.values) - layout.inner]
+    one_list = math.prod(layout.indices) == layout.updates == math.prod(leading)
+    one_list &= layout.updates in layout.middle(layout.indices) and len(layout.sizes) == 1
+    if not (indexing.ascending and one_list):
+        return None
+    work = itemsize * math.prod(layout.values) // TASK_BYTES
+    if layout.positions < FEWEST_RANGED_POSITIONS or min(work, layout.updates) < 2:
+        return None
+    by_table = max(2, itemsize * math.prod(layout.table) // (2 * TASK_BYTES))
+    return by_table, min(work, _BATCHES_PER_THREAD * thread_count())
 
 
 def table_copies(layout: Layout, itemsize: int) -> int:
@@ -103,53 +129,57 @@ def table_copies(layout: Layout, itemsize: int) -> int:
     return 1 if limit < 2 or lane_bytes > LARGEST_COPY_BYTES else 1 << (limit.bit_length() - 1)
 
 
-def plan_scatter(call: Call, copies: int, start: Buffer | None) -> tuple[Plan, bool]:
-    """Plans a scatter into `copies` stacked tables.
+def plan_copies(call: Call, copies: int) -> Plan:
+    """Plans a scatter into a result that holds `copies` stacked tables."""
+    space, tasks, (table,) = _Space(call), _Tasks(), call.results
+    tasks.split(space.outer, space.value_bytes // TASK_BYTES)
+    longest = max(space.updates, key=lambda axis: axis.size)
+    tasks.cut(longest, -(-longest.size // copies))
+    longest.jumps[table] = table.nbytes
+    stacked = dataclasses.replace(table, shape=(copies, *table.shape))
+    return tasks.plan([stacked], [space.visit(**space.prefetching()), *space.marks(table)])
+
+
+def plan_scatter(
+    call: Call, starts: Sequence[Buffer], ranges: Sequence[Buffer] = ()
+) -> tuple[Plan, bool]:
+    """Plans a scatter into tables, which are the first outputs.
 
     Args:
-      start: the table's old contents, unless the result holds them already.
+      starts: each table's old contents, or nothing if the results hold them already.
+      ranges: the bounds of each task's positions and of its updates, if they are known.
 
     Returns:
-      The plan, and whether it loads `start`. If not, the result must hold the old contents.
+      The plan, and whether it loads `starts`. If not, the results must hold the old contents.
     """
-    layout = call.layout
-    table = Buffer(RESULT, call.dtype, layout.table)
-    result = table if copies == 1 else Buffer(RESULT, call.dtype, (copies, *layout.table))
-    if copies > 1 or not layout.covers_table:
-        start = None
-    space = _Space(call, ("table", table), start)
-    tasks = _Tasks()
+    old = dict(zip(call.results, starts, strict=False)) if call.layout.covers_table else {}
+    space, tasks, first = _Space(call, list(old.values())), _Tasks(), call.results[0]
 
-    def visits(buffers: Sequence[Buffer], **options: object) -> list[Nest]:
-        marks = [] if call.fill is None else [space.mark(buffers[0])]
-        return [space.visit(buffers, **options), *marks]
-
-    if copies == 1 and space.tables == [table] and (tile := space.make_tile(table, tasks)):
-        visited = [tile, *space.buffers[1:]]
-        load, store = (
-            space.copy(tile, start or table, start or table),
-            space.copy(table, tile, table),
-        )
-        nests = [load, *visits(visited, prefetch=space.runs_to_prefetch(visited)), store]
-        return tasks.plan(result, nests, tile), start is not None
-
-    work = (space.value_bytes + (table.nbytes if start else 0)) // TASK_BYTES
-    tasks.split(space.outer, work)
-    options = space.prefetching()
-    if copies > 1:
-        longest = max(space.updates, key=lambda axis: axis.size)
-        tasks.cut(longest, -(-longest.size // copies))
-        longest.jumps[table] = table.nbytes
+    if ranges:
+        tasks.bound([space.position, *space.updates], ranges)
+        options = space.prefetching(space.sourced)
+    elif tiles := space.make_tiles(tasks):
+        loads = [space.copy(tile, old.get(x, x), old.get(x, x)) for x, tile in tiles.items()]
+        stores = [space.copy(x, tile, x) for x, tile in tiles.items() if x in call.results]
+        nests = [*loads, space.visit_tiles(tiles), *space.marks(tiles[first]), *stores]
+        return tasks.plan(call.results, nests), bool(old)
     else:
-        granule = ROW_BLOCK_BYTES if space.has_rows else 2 * LINE
-        granules = [-(-granule // axis.step(table)) for axis in space.inner]
+        work = (space.value_bytes + sum(table.nbytes for table in old)) // TASK_BYTES
+        tasks.split(space.outer, work)
+        granule = ROW_BLOCK_BYTES if space.row_rank else 2 * LINE
+        granules = [-(-granule // axis.step(first)) for axis in space.inner]
         tasks.split(space.inner, min(work, thread_count()), granules)
+        options = space.prefetching()
         owners = min(work, thread_count()) // tasks.count
+        owners = min(owners, _OWNERS_PER_LINE * -(-space.row_bytes // LINE))
         if owners > 1 and (space.row_bytes >= LINE or space.table_bytes > CACHED_BYTES):
             tasks.share(owners)
-            start, options = None, space.owning(owners)
-    loads = [space.copy(table, start)] if start else []
-    return tasks.plan(result, [*loads, *visits(space.buffers, **options)]), start is not None
+            nests = [space.visit(**space.owning(owners)), *space.marks(first)]
+            return tasks.plan(call.results, nests), False
+    loads = [space.copy(table, start) for table, start in old.items()]
+    return tasks.plan(call.results, [*loads, space.visit(**options), *space.marks(first)]), bool(
+        old
+    )
 
 
 class _Tasks:
@@ -169,6 +199,13 @@ class _Tasks:
         self.share(axis.blocks)
         self._axes.append(axis)
 
+    def bound(self, axes: Sequence[Axis], bounds: Sequence[Buffer]) -> None:
+        """Cuts several axes in step, at places that are known only when the call runs."""
+        for axis, own in zip(axes, bounds, strict=True):
+            axis.block, axis.bounds = 1, own
+        self.share(axes[0].blocks)
+        self._axes += axes
+
     def split(self, axes: Sequence[Axis], wanted: int, granules: Sequence[int] = ()) -> None:
         """Cuts the outermost axes until there are about `wanted` tasks."""
         for axis, granule in zip(axes, granules or [1] * len(axes), strict=True):
@@ -176,34 +213,37 @@ class _Tasks:
             if ways > 1:
                 self.cut(axis, -(-axis.size // (ways * granule)) * granule)
 
-    def plan(self, result: Buffer, nests: Sequence[Nest], tile: Buffer | None = None) -> Plan:
+    def plan(self, results: Sequence[Buffer], nests: Sequence[Nest]) -> Plan:
         # Long batches keep two threads from faulting in the same huge page.
         grain = max(1, self.count // (_BATCHES_PER_THREAD * thread_count()))
-        return Plan(result, nests, self.count, grain, tile.nbytes if tile else 0)
+        tiles = [x for nest in nests for x in nest.operands if x.source == TILE]
+        tile_bytes = max((tile.offset + tile.nbytes for tile in tiles), default=0)
+        return Plan(results, nests, self.count, grain, tile_bytes)
 
 
 class _Space:
     """The axes of a call, with the steps of every buffer along them."""
 
-    def __init__(self, call: Call, output: tuple[Side, Buffer], start: Buffer | None = None):
-        layout, sided = call.layout, [output, *call.inputs]
+    def __init__(self, call: Call, starts: Sequence[Buffer] = ()):
+        layout, sided = call.layout, [*call.outputs, *call.inputs]
         self.call = call
-        self.buffers = [buffer for _, buffer in sided]
-        self.tables = [buffer for side, buffer in sided if side == "table"]
-        tables = self.tables + ([start] if start else [])
-        streams = [buffer for side, buffer in sided if side == "values"]
+        self.operands = [buffer for _, buffer in sided]
+        self.tables = [buffer for side, buffer in sided if side != "values"]
+        self.sourced = [buffer for side, buffer in sided if side == "source"]
+        self.streams = [buffer for side, buffer in sided if side == "values"]
+        tables = [*self.tables, *starts]
 
-        def axes(numbers: range, buffers: Sequence[Buffer]) -> list[Axis]:
+        def axes(numbers: range, buffers: Sequence[Buffer], sign: int = 1) -> list[Axis]:
             each = []
             for number in numbers:
-                steps = {buffer: buffer.step(number) for buffer in buffers}
-                steps[call.indices] = call.indices.step(number % len(layout.values))
+                steps = {x: sign * x.step(number) for x in buffers}
+                steps |= {x: sign * x.step(number % len(layout.values)) for x in call.indices}
                 each.append(Axis(layout.values[number], steps))
-            return coalesce(each, [*buffers, call.indices])
+            return coalesce(each, [*buffers, *call.indices])
 
-        self.outer = axes(range(layout.outer), tables + streams)
-        self.updates = axes(layout.update_axes, streams)
-        self.inner = axes(range(-layout.inner, 0), tables + streams)
+        self.outer = axes(range(layout.outer), tables + self.streams)
+        self.updates = axes(layout.update_axes, self.streams, -1 if call.reverse else 1)
+        self.inner = axes(range(-layout.inner, 0), tables + self.streams)
         steps = {}
         for table in tables:
             trailing = math.prod(table.shape[len(table.shape) - layout.inner :])
@@ -211,23 +251,37 @@ class _Space:
             steps[table] = table.dtype.itemsize * trailing * varies
         self.position = Axis(layout.positions, steps)
 
-        self.has_rows = bool(self.inner) and self.inner[-1].is_row(self.buffers, call.indices)
-        itemsize = self.tables[0].dtype.itemsize
-        self.row_bytes = itemsize * (self.inner[-1].size if self.has_rows else 1)
-        self.table_bytes = layout.positions * sum(steps[table] for table in self.tables)
+        side, first = call.outputs[0]
+        self.sums = side == "values" and first.shape != layout.values
+        self.row_rank = row_rank(self.inner, self.operands, call.indices, self.sums)
+        row = self.inner[len(self.inner) - self.row_rank :]
+        itemsize = max(table.dtype.itemsize for table in self.tables)
+        self.row_bytes = itemsize * math.prod(axis.size for axis in row)
+        self.table_bytes = self._lane_bytes(self.tables)
         self.value_bytes = max(4, itemsize) * math.prod(layout.values)
 
-    def visit(self, buffers: Sequence[Buffer], **options: object) -> Nest:
+    def visit(self, operands: Sequence[Buffer] = (), **options: Any) -> Nest:
         call, axes = self.call, self.outer + self.updates + self.inner
-        if "owners" in options:
+        if options.get("owners", 1) > 1:
             # The queue of owned values needs a long innermost loop.
-            lanes = self.inner[: len(self.inner) - self.has_rows]
+            lanes = self.inner[: len(self.inner) - self.row_rank]
             axes = self.outer + lanes + self.updates + self.inner[len(lanes) :]
-        addressing = Addressing(call.indices, call.indexing, call.layout.sizes, self.position)
-        return Nest(call.body, buffers, axes, addressing, **options)  # type: ignore[arg-type]
+        source_size = math.prod(call.layout.middle(call.layout.source)) if self.sourced else 0
+        addressing = Addressing(
+            call.indices, call.indexing, call.layout.sizes, self.position, self.sourced, source_size
+        )
+        operands = operands or self.operands
+        return Nest(call.body, operands, axes, addressing, sums=self.sums, **options)
 
-    def mark(self, table: Buffer) -> Nest:
-        return dataclasses.replace(self.visit([table], fill=self.call.fill), body=None)
+    def visit_tiles(self, tiles: dict[Buffer, Buffer], **options: Any) -> Nest:
+        prefetch = dict.fromkeys([*self.streams, *self.call.indices], "run")
+        return self.visit([tiles.get(x, x) for x in self.operands], prefetch=prefetch, **options)
+
+    def marks(self, table: Buffer) -> list[Nest]:
+        """The pass that a task of a strict scatter makes if it has lost an update."""
+        if self.call.fill is None:
+            return []
+        return [dataclasses.replace(self.visit([table], fill=self.call.fill), body=None)]
 
     def copy(self, target: Buffer, source: Buffer, strided: Buffer | None = None) -> Nest:
         """Copies a task's lanes of a table. The hardware does not prefetch a `strided` side."""
@@ -236,56 +290,70 @@ class _Space:
             return Nest(Convert(), [target, source], axes)
         return Nest(Convert(), [target, source], axes, lookahead=8, prefetch={strided: "row"})
 
-    def make_tile(self, table: Buffer, tasks: _Tasks) -> Buffer | None:
-        """Gives each task a few columns in a tile, if that pays for copying them."""
-        layout, itemsize = self.call.layout, table.dtype.itemsize
-        if not self.inner or self.has_rows or self.inner[-1].step(table) != itemsize:
-            return None
-        columns, line = self.inner[-1], max(1, LINE // itemsize)
-        column_bytes = layout.positions * itemsize * line
-        lines = max(TILE_BYTES // column_bytes, min(4, LARGEST_TILE_BYTES // column_bytes), 1)
+    def make_tiles(self, tasks: _Tasks) -> dict[Buffer, Buffer]:
+        """Gives each task a few columns of each table in a tile, if that pays for copying them."""
+        layout = self.call.layout
+        if not self.inner or self.row_rank or self.sourced:
+            return {}
+        columns = self.inner[-1]
+        tables = [x for x in self.tables if columns.step(x) == x.dtype.itemsize]
+        if not tables:
+            return {}
+        line = max(1, LINE // min(x.dtype.itemsize for x in tables))
+        column_bytes = layout.positions * sum(x.dtype.itemsize for x in tables)
+        line_bytes = line * column_bytes
+        lines = max(TILE_BYTES // line_bytes, min(4, LARGEST_TILE_BYTES // line_bytes), 1)
         width = min(columns.size, lines * line)
         lines = -(-width // line)
         pitch = (lines + (lines % 8 == 0)) * line  # or a column would share a few cache sets
-        tile = Buffer(TILE, table.dtype, (layout.positions, pitch))
         if (
             self.table_bytes <= SMALLEST_TILED_BYTES
             or columns.size < 2 * line
-            or tile.nbytes > LARGEST_TILE_BYTES
+            or pitch * column_bytes > LARGEST_TILE_BYTES
             or layout.updates * 4 < layout.positions
         ):
-            return None
+            return {}
         for axis in self.outer + self.inner[:-1]:
             tasks.cut(axis, 1)
         tasks.cut(columns, width)
-        self.position.steps[tile] = pitch * itemsize
-        columns.steps[tile], columns.jumps[tile] = itemsize, 0
-        return tile
+        tiles, offset = {}, 0
+        for table in tables:
+            tiles[table] = tile = Buffer(TILE, table.dtype, (layout.positions, pitch), offset)
+            offset += tile.nbytes
+            self.position.steps[tile] = pitch * table.dtype.itemsize
+            columns.steps[tile], columns.jumps[tile] = table.dtype.itemsize, 0
+        return tiles
 
-    def runs_to_prefetch(self, buffers: Sequence[Buffer]) -> dict[Buffer, str]:
-        return {x: "run" for x in (*buffers, self.call.indices) if x not in self.position.steps}
-
-    def prefetching(self) -> dict[str, object]:
+    def prefetching(self, tables: Sequence[Buffer] | None = None) -> dict[str, Any]:
+        """For the `tables` that are read in no order: by default all."""
+        tables = self.tables if tables is None else tables
         # Out of order, the processor overlaps enough narrow reads to hide the shared cache's delay.
         # Longer index tuples leave room for fewer of them.
         shared = SHARED_CACHE_BYTES // len(self.call.layout.sizes)
         near = shared if self.row_bytes < LINE else CACHED_BYTES
-        if self.table_bytes <= near:
+        if self._lane_bytes(tables) <= near:
             if self._reads_whole_lanes:
-                return {"prefetch": {x: "run" for x in self.tables if x.source != RESULT}}
+                return {"prefetch": {x: "run" for x in tables if x not in self.call.results}}
             return {}
-        return {"lookahead": self._lookahead, "prefetch": dict.fromkeys(self.tables, "row")}
+        return {"lookahead": self._lookahead, "prefetch": self._rows_of(tables)}
 
-    def owning(self, owners: int) -> dict[str, object]:
+    def owning(self, owners: int) -> dict[str, Any]:
         position_bytes = max(1, self.position.step(self.tables[0]))
-        streamed = self.row_bytes < LINE  # then the hardware sees the values as a stream
-        moving = [x for x in self.buffers if any(axis.step(x) for axis in self.updates)]
+        # The hardware sees short rows of values as a stream.
+        rows = [x for x in self.streams if any(abs(axis.step(x)) >= LINE for axis in self.updates)]
         return {
             "owners": owners,
             "owner_shift": ((OWNED_BLOCK_BYTES - 1) // position_bytes).bit_length(),
             "lookahead": self._lookahead,
-            "prefetch": dict.fromkeys(self.tables + ([] if streamed else moving), "row"),
+            "prefetch": self._rows_of(self.tables) | dict.fromkeys(rows, "row"),
         }
+
+    def _rows_of(self, tables: Sequence[Buffer]) -> dict[Buffer, Prefetch]:
+        return {table: "row" for table in tables if self.position.step(table)}
+
+    def _lane_bytes(self, tables: Sequence[Buffer]) -> int:
+        middle = self.call.layout.middle
+        return sum(math.prod(middle(x.shape)) * self.position.step(x) for x in tables)
 
     @property
     def _reads_whole_lanes(self) -> bool:

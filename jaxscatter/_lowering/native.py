@@ -2,20 +2,23 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import partial_eval
 
 from jaxscatter._cpu import schedule
+from jaxscatter._cpu.formats import RESULT
 from jaxscatter._cpu.nests import Buffer, Plan
-from jaxscatter._dtypes import arithmetic_dtype, default_fill, is_inexact, widen
-from jaxscatter._layout import Indexing, Layout, Side
+from jaxscatter._dtypes import INT32_MAX, arithmetic_dtype, default_fill, is_inexact, widen
+from jaxscatter._layout import Indexing, Layout, Shape, Side
 from jaxscatter._positions import mark_lost
 from jaxscatter._reductions import UPDATE, Reduction
-from jaxscatter._terms import Term
+from jaxscatter._terms import Sided, Term
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,68 +39,148 @@ class Body:
             new = self.reduction.combine(widen(old), new.astype(arithmetic_dtype(old.dtype)))
         return new.astype(old.dtype)
 
+    def without_unused(self, arguments: Sided) -> Sided:
+        """Puts a scalar in place of each argument that the term ignores, as derivatives do."""
+        scalars = [jax.ShapeDtypeStruct((), arithmetic_dtype(dtype)) for dtype in self.dtypes]
+        _, used = partial_eval.dce_jaxpr(jax.make_jaxpr(self.term)(*scalars).jaxpr, [True])
+        return [
+            (side, x if needed else jnp.zeros((1,) * x.ndim, x.dtype))
+            for (side, x), needed in zip(arguments, used, strict=True)
+        ]
 
-def launch(plan: Plan, arguments: Sequence[jax.Array], in_place: bool) -> jax.Array:
-    """Runs `plan`. If `in_place`, the result starts as the last argument."""
+
+@dataclasses.dataclass(frozen=True)
+class Where:
+    """How a call is indexed. `indices` are the table's, and then the source's if there is one."""
+
+    indices: Sequence[jax.Array]
+    layout: Layout
+    indexing: Indexing
+
+
+def launch(plan: Plan, arguments: Sequence[jax.Array], aliases: dict[int, int]) -> list[jax.Array]:
+    """Runs `plan`. `aliases` gives, for an argument's number, the result that starts as it."""
     from jaxscatter._cpu import linker  # imports LLVM
 
     kernels, words = plan.encode()
-    result = jax.ShapeDtypeStruct(plan.result.shape, plan.result.dtype)
-    aliases = {len(arguments) - 1: 0} if in_place else {}
-    call = jax.ffi.ffi_call(linker.target_name(kernels), result, input_output_aliases=aliases)
-    return call(*arguments, words)
+    results = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in plan.results]
+    call = jax.ffi.ffi_call(linker.target_name(kernels), results, input_output_aliases=aliases)
+    return list(call(*arguments, words))
 
 
-def gather(
-    body: Body,
-    arguments: Sequence[tuple[Side, jax.Array]],
-    indices: jax.Array,
-    layout: Layout,
-    indexing: Indexing,
-    fill: np.ndarray,
-) -> jax.Array:
-    arrays, call = _describe(body, arguments, indices, layout, indexing, fill.dtype, fill)
-    return launch(schedule.plan_gather(call), arrays, in_place=False)
+def gather(body: Body, arguments: Sided, where: Where, shape: Shape, fill: np.ndarray) -> jax.Array:
+    arrays, call = _describe(body, [("values", fill.dtype, shape)], arguments, where, fill)
+    return launch(schedule.plan_gather(call), arrays, {})[0]
 
 
 def scatter(
     body: Body,
     start: jax.Array,
-    arguments: Sequence[tuple[Side, jax.Array]],
-    indices: jax.Array,
-    layout: Layout,
-    indexing: Indexing,
+    arguments: Sided,
+    where: Where,
     dtype: np.dtype,
     *,
     writable: bool = False,
     mark: bool = False,
 ) -> jax.Array:
     """Scatters into a table that starts as `start`, and in place if that is `writable`."""
-    merge = body.reduction.merge
-    copies = schedule.table_copies(layout, dtype.itemsize) if merge and not indexing.unique else 1
+    layout, merge = where.layout, body.reduction.merge
+    copies = copies_for(where, dtype) if merge else 1
     marks_survive = copies == 1 or is_inexact(dtype)
     fill = default_fill(dtype) if mark and marks_survive else None
-    arrays, call = _describe(body, arguments, indices, layout, indexing, dtype, fill)
-
-    start = _regular(start, layout)
-    old = None if writable else _buffer(len(arrays), start)
-    plan, loads_start = schedule.plan_scatter(call, copies, old)
-    if loads_start:
-        return launch(plan, [*arrays, start], in_place=False)
     if copies == 1 or merge is None:
-        table = start if writable else _copy(start, layout.table, dtype, arrays)
-        return launch(plan, [*arrays, table], in_place=True)
+        return sweep(body, [(start, dtype)], arguments, where, writable=writable, fill=fill)[0]
 
+    arrays, call = _describe(body, [("table", dtype, layout.table)], arguments, where, fill)
     identity = body.reduction.identity(dtype)
     if body.reduction.sums and is_inexact(dtype):
         identity = -identity  # adding 0.0 would change an untouched -0.0
-    empty = _copy(jnp.full((1,) * (1 + start.ndim), identity), plan.result.shape, dtype, arrays)
-    partial_tables = jnp.unstack(launch(plan, [*arrays, empty], in_place=True))
-    table = reduce(merge, partial_tables, jnp.broadcast_to(start.astype(dtype), layout.table))
+    empty = _copy(
+        jnp.full((1,) * (1 + start.ndim), identity), (copies, *layout.table), dtype, arrays
+    )
+    (stacked,) = launch(schedule.plan_copies(call, copies), [*arrays, empty], {len(arrays): 0})
+    table = reduce(merge, jnp.unstack(stacked), jnp.broadcast_to(start.astype(dtype), layout.table))
     if mark and not marks_survive:
-        layout = dataclasses.replace(layout, indices=indices.shape[:-1])
-        table = mark_lost(table, arrays[-1], layout, indexing)
+        layout = dataclasses.replace(layout, indices=arrays[-1].shape[:-1])
+        table = mark_lost(table, arrays[-1], layout, where.indexing)
     return table
+
+
+def copies_for(where: Where, dtype: np.dtype) -> int:
+    """How many copies of the table a reduction that can merge them would use."""
+    if where.indexing.unique or _range_counts(where, dtype):
+        return 1
+    return schedule.table_copies(where.layout, dtype.itemsize)
+
+
+def sweep(
+    step: Callable[..., Any],
+    tables: Sequence[tuple[jax.Array, np.dtype]],
+    arguments: Sided,
+    where: Where,
+    *,
+    records: Sequence[Any] = (),
+    reverse: bool = False,
+    writable: bool = False,
+    fill: np.ndarray | None = None,
+) -> list[jax.Array]:
+    """Visits each position's values in order, and returns the tables and then the records.
+
+    Args:
+      step: takes elements of the tables, the records and the arguments, and returns new elements
+        of the first two.
+      tables: what each starts as, and its dtype.
+      records: arrays with an element for each value. Each is updated in place, or given as a dtype
+        if it is new. A new one holds anything at all where an index is out of range.
+      fill: the mark for a lane of the first table that loses an update.
+    """
+    layout = where.layout
+    outputs: list[tuple[Side, np.dtype, Shape]] = [("table", x, layout.table) for _, x in tables]
+    outputs += [("values", jnp.result_type(record), layout.values) for record in records]
+    arrays, call = _describe(step, outputs, arguments, where, fill)
+    call, aliases = dataclasses.replace(call, reverse=reverse), {}
+
+    def append(array: jax.Array) -> Buffer:
+        arrays.append(array)
+        return _buffer(len(arrays) - 1, array)
+
+    for number, record in enumerate(records, len(tables)):
+        if not isinstance(record, np.dtype):
+            aliases[append(record).source] = number
+    counts = None if reverse or fill is not None else _range_counts(where, tables[0][1])
+    ranges = (
+        [append(x) for x in _ranges(where.indices[0].ravel(), layout, *counts)] if counts else []
+    )
+
+    starts = [_regular(start, layout) for start, _ in tables]
+    old = [] if writable else [_buffer(n, start) for n, start in enumerate(starts, len(arrays))]
+    plan, loads_starts = schedule.plan_scatter(call, old, ranges)
+    if not loads_starts:
+        aliases |= {len(arrays) + number: number for number in range(len(starts))}
+        if not writable:
+            for number, (_, dtype) in enumerate(tables):
+                starts[number] = _copy(
+                    starts[number], layout.table, dtype, arrays + starts[:number]
+                )
+    return launch(plan, [*arrays, *starts], aliases)
+
+
+def _range_counts(where: Where, dtype: np.dtype) -> tuple[int, int] | None:
+    layout = dataclasses.replace(where.layout, indices=where.indices[0].shape[:-1])
+    return schedule.range_counts(layout, where.indexing, dtype.itemsize)
+
+
+def _ranges(
+    ids: jax.Array, layout: Layout, by_table: int, by_updates: int
+) -> tuple[jax.Array, jax.Array]:
+    """Cuts the positions, and the ascending `ids` to match, so that no range has much of either."""
+    if ids.dtype not in (np.int32, np.int64) or layout.positions > INT32_MAX:
+        ids = jnp.minimum(ids, min(jnp.iinfo(ids.dtype).max, layout.positions)).astype(np.int64)
+    even = (np.arange(by_table + 1) * (layout.positions / by_table)).round().astype(ids.dtype)
+    quantiles = ids[np.arange(by_updates) * (len(ids) // by_updates)]
+    cuts = jnp.sort(jnp.append(even, jnp.clip(quantiles, 0, layout.positions)))
+    firsts = jnp.searchsorted(ids, cuts, method="scan_unrolled")
+    return cuts.astype(np.int64), firsts.astype(np.int64)
 
 
 def _copy(
@@ -110,8 +193,7 @@ def _copy(
     """
     if math.prod(shape) * dtype.itemsize <= schedule.CACHED_BYTES:
         return jnp.broadcast_to(source.astype(dtype), shape)
-    plan = schedule.plan_copy(_buffer(0, source), shape, dtype)
-    return launch(plan, [source, *after], in_place=False)
+    return launch(schedule.plan_copy(_buffer(0, source), shape, dtype), [source, *after], {})[0]
 
 
 def _buffer(number: int, array: jax.Array) -> Buffer:
@@ -126,16 +208,16 @@ def _regular(table: jax.Array, layout: Layout) -> jax.Array:
 
 
 def _describe(
-    body: Body,
-    arguments: Sequence[tuple[Side, jax.Array]],
-    indices: jax.Array,
-    layout: Layout,
-    indexing: Indexing,
-    dtype: np.dtype,
+    body: Callable[..., Any],
+    outputs: Sequence[tuple[Side, np.dtype, Shape]],
+    arguments: Sided,
+    where: Where,
     fill: np.ndarray | None,
 ) -> tuple[list[jax.Array], schedule.Call]:
+    layout, sides = where.layout, [side for side, _ in arguments]
     arrays = [_regular(x, layout) if side == "table" else x for side, x in arguments]
-    arrays.append(jnp.broadcast_to(indices, (*indices.shape[:-1], len(layout.sizes))))
-    *buffers, index_buffer = (_buffer(number, x) for number, x in enumerate(arrays))
-    inputs = [(side, buffer) for (side, _), buffer in zip(arguments, buffers, strict=True)]
-    return arrays, schedule.Call(layout, indexing, body, dtype, inputs, index_buffer, fill)
+    arrays += [jnp.broadcast_to(x, (*x.shape[:-1], len(layout.sizes))) for x in where.indices]
+    buffers = [_buffer(number, x) for number, x in enumerate(arrays)]
+    results = [(side, Buffer(RESULT - n, *type_)) for n, (side, *type_) in enumerate(outputs)]
+    inputs, indices = list(zip(sides, buffers, strict=False)), buffers[len(sides) :]
+    return arrays, schedule.Call(layout, where.indexing, body, results, inputs, indices, fill)

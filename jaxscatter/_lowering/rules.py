@@ -1,6 +1,5 @@
 """The lowering rules: each picks an implementation, or a rewrite into simpler calls."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,20 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import mlir
 
-from jaxscatter._dtypes import decode_fill, is_narrow_float, widen
+from jaxscatter._dtypes import decode_fill, is_narrow_float, kind, widen
 from jaxscatter._layout import Indexing, Layout, Shape, Side
-from jaxscatter._lowering import native, origins, rewrites, target, xla
+from jaxscatter._lowering import native, origins, rewrites, sweeps, target, xla
 from jaxscatter._positions import apply_mode
 from jaxscatter._primitives import gather, scatter
 from jaxscatter._primitives.definitions import full, fused_p, gather_p, scatter_p, with_result_type
-from jaxscatter._primitives.shapes import fused_layout
+from jaxscatter._primitives.shapes import fused_layout, split
+from jaxscatter._primitives.shortcuts import Shortcut, shortcut_p
 from jaxscatter._reductions import UPDATE, Reduction
-from jaxscatter._terms import Term
+from jaxscatter._terms import Sided, Term
 
 
-def _lower(ctx: Any, function: Callable[..., jax.Array], values: Sequence[Any]) -> Any:
+def _lower(ctx: Any, function: Callable[..., Any], values: Sequence[Any]) -> Any:
     """Lowers a JAX function. Inside it, 64-bit accumulators exist whether x64 is on or not."""
-    function = with_result_type(ctx.avals_out[0], function)
+    several = ctx.primitive.multiple_results
+    function = with_result_type(list(ctx.avals_out) if several else ctx.avals_out[0], function)
 
     # Only tracing is affected: lowering under x64 would also widen symbolic dimensions.
     def with_x64(*arrays: jax.Array) -> jax.Array:
@@ -31,10 +32,10 @@ def _lower(ctx: Any, function: Callable[..., jax.Array], values: Sequence[Any]) 
             return function(*arrays)
 
     with jax.sharding.use_abstract_mesh(ctx.avals_out[0].sharding.mesh):
-        return mlir.lower_fun(with_x64, multiple_results=False)(ctx, *values)
+        return mlir.lower_fun(with_x64, multiple_results=several)(ctx, *values)
 
 
-def _lower_native(ctx: Any, function: Callable[..., jax.Array], values: Sequence[Any]) -> Any:
+def _lower_native(ctx: Any, function: Callable[..., Any], values: Sequence[Any]) -> Any:
     """Lowers `function(writable, *arrays)`, with the arrays as `origins` finds them."""
     found = [origins.find(*pair) for pair in zip(values, ctx.avals_in, strict=True)]
 
@@ -61,8 +62,8 @@ def _gather_rule(
         )
 
     def run(_: bool, table: jax.Array, indices: jax.Array) -> jax.Array:
-        body = native.Body(None, (scalar.dtype,))
-        return native.gather(body, [("table", table)], indices, layout, indexing, scalar)
+        body, where = native.Body(None, (scalar.dtype,)), native.Where([indices], layout, indexing)
+        return native.gather(body, [("table", table)], where, shape, scalar)
 
     return _lower_native(ctx, run, values)
 
@@ -89,9 +90,9 @@ def _scatter_rule(
         ctx = ctx.replace(avals_in=[ctx.avals_in[number] for number in (0, 1, 1, 2)])
 
     def run(writable: bool, table: jax.Array, *arrays: jax.Array) -> jax.Array:
-        streams: list[tuple[Side, jax.Array]] = [("values", x) for x in arrays[:-1]]
-        where = (arrays[-1], layout, indexing, dtype)
-        return native.scatter(body, table, streams, *where, writable=writable, mark=mark)
+        streams: Sided = [("values", x) for x in arrays[:-1]]
+        where = native.Where(arrays[-1:], layout, indexing)
+        return native.scatter(body, table, streams, where, dtype, writable=writable, mark=mark)
 
     return _lower_native(ctx, run, values)
 
@@ -100,24 +101,43 @@ def _fused_rule(ctx: Any, *values: Any, **params: Any) -> Any:
     layout = fused_layout(ctx.avals_in, **params)
     indexing, reduction, dtype = params["indexing"], params["reduction"], params["dtype"]
     chosen = target.choose(ctx, indexing, layout)
-    dtypes = tuple(aval.dtype for aval in ctx.avals_in[:-1])
-    has_8_bit_floats = any(
-        is_narrow_float(each) and each.itemsize == 1 for each in (*dtypes, dtype)
-    )
+    dtypes = tuple(aval.dtype for _, aval in split(ctx.avals_in, params["sides"])[0])
     wide = rewrites.Scatter(layout, indexing, reduction or UPDATE, dtype, chosen).accumulator
-    if layout.is_empty or has_8_bit_floats or not chosen.native:
+    if layout.is_empty or _has_8_bit_floats(ctx) or not chosen.native:
         return _lower(ctx, partial(_unfused, layout=layout, wide=wide, **params), values)
 
     def run(_: bool, *arrays: jax.Array) -> jax.Array:
-        body = native.Body(params["term"], dtypes)
-        arguments = (list(zip(params["sides"], arrays, strict=False)), arrays[-1], layout, indexing)
+        sided, indices = split(arrays, params["sides"])
+        body = native.Body(params["term"], dtypes, reduction or UPDATE)
+        sided, where = body.without_unused(sided), native.Where(indices, layout, indexing)
         if reduction is None:
-            return native.gather(body, *arguments, decode_fill(params["fill"], dtype))
+            fill = decode_fill(params["fill"], dtype)
+            return native.gather(body, sided, where, params["shape"], fill)
         start = jnp.full((1,) * len(layout.table), reduction.identity(wide))
-        body = dataclasses.replace(body, reduction=reduction)
-        return native.scatter(body, start, *arguments, wide).astype(dtype)
+        return native.scatter(body, start, sided, where, wide).astype(dtype)
 
     return _lower_native(ctx, run, values)
+
+
+def _shortcut_rule(ctx: Any, *values: Any, shortcut: Shortcut, indexing: Indexing, **_: Any) -> Any:
+    layout = Layout.of(indexing, *(aval.shape for aval in ctx.avals_in))
+    dtype = ctx.avals_in[0].dtype
+    suits = kind(dtype) in ("integer", "float") and not _has_8_bit_floats(ctx)
+    if layout.is_empty or not (suits and target.choose(ctx, indexing, layout).native):
+        return _lower(ctx, partial(shortcut.compose, indexing=indexing), values)
+
+    def run(_: bool, table: jax.Array, updates: jax.Array, indices: jax.Array) -> list[jax.Array]:
+        return sweeps.run(
+            shortcut, table, updates, native.Where([indices], layout, indexing), dtype
+        )
+
+    return _lower_native(ctx, run, values)
+
+
+def _has_8_bit_floats(ctx: Any) -> bool:
+    """The kernels can move them, but have no arithmetic for them."""
+    dtypes = [aval.dtype for aval in (*ctx.avals_in, *ctx.avals_out)]
+    return any(is_narrow_float(dtype) and dtype.itemsize == 1 for dtype in dtypes)
 
 
 def _unfused(
@@ -132,20 +152,34 @@ def _unfused(
     reduction: Reduction | None,
     fill: bytes | None,
 ) -> jax.Array:
-    *arguments, indices = arrays
+    sided, all_indices = split(arrays, sides)
+    indices = dict(zip(("table", "source"), all_indices, strict=False))
+    plain = indexing.without_promises()
     read = [
-        widen(gather(x, indices, indexing, layout.values) if side == "table" else x)
-        for side, x in zip(sides, arguments, strict=True)
+        x if side == "values" else gather(x, indices[side], plain, layout.values)
+        for side, x in sided
     ]
-    values = term(*read).astype(wide)
+    values = term(*(full(layout.values, widen(x)) for x in read))
+    if reduction is None and shape != layout.values:
+        values = full(layout.values, values).sum(-1, values.dtype, keepdims=True)
+    values = values.astype(wide)
     if reduction is None:
-        _, in_range = apply_mode(indices, layout.sizes, indexing)
-        return jnp.where(in_range, values, decode_fill(fill, dtype))
-    start = full(shape, reduction.identity(wide))
-    return scatter(start, values, indices, indexing, reduction).astype(dtype)
+        for side, own in indices.items():
+            _, in_range = apply_mode(own, layout.middle(getattr(layout, side)), indexing)
+            values = jnp.where(in_range, values, decode_fill(fill, dtype))
+        return values
+    identity = reduction.identity(wide)
+    if layout.source:
+        _, in_range = apply_mode(indices["source"], layout.middle(layout.source), indexing)
+        values = jnp.where(in_range, values, identity)
+    values = full(layout.values, values)
+    return scatter(full(shape, identity), values, indices["table"], indexing, reduction).astype(
+        dtype
+    )
 
 
 # Cached rules see only placeholders for their arguments, which would leave `origins` blind.
 mlir.register_lowering(gather_p, _gather_rule, cacheable=False)
 mlir.register_lowering(scatter_p, _scatter_rule, cacheable=False)
 mlir.register_lowering(fused_p, _fused_rule, cacheable=False)
+mlir.register_lowering(shortcut_p, _shortcut_rule, cacheable=False)

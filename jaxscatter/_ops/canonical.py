@@ -6,7 +6,6 @@ one dispatch.
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -21,6 +20,7 @@ from jaxscatter._ops import indices as index_checks
 from jaxscatter._ops import values
 from jaxscatter._ops.forms import Form
 from jaxscatter._ops.options import Options, as_flag, parse_options, parse_reduction
+from jaxscatter._ops.staging import staged
 from jaxscatter._positions import apply_mode
 from jaxscatter._primitives.definitions import full
 from jaxscatter._primitives.duplicates import count
@@ -114,7 +114,7 @@ def _with_key_axis(indices: jax.Array, indexing: Indexing) -> tuple[jax.Array, I
     return lax.expand_dims(indices, [-2]), indexing.replace(inner=indexing.inner + 1)
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5, 6, 7), inline=True)
+@staged(3, 4, 5, 6, 7)
 def _scatter(
     data: jax.Array,
     indices: jax.Array,
@@ -155,7 +155,7 @@ def _reset(
     return jnp.where(count(indices, layout, indexing) > 0, identity, table)
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5, 6), inline=True)
+@staged(3, 4, 5, 6)
 def _gather(
     data: jax.Array,
     indices: jax.Array,

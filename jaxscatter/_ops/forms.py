@@ -54,6 +54,15 @@ def as_integer(name: str, argument: str, value: Any) -> int:
         ) from None
 
 
+def as_length(name: str, argument: str, value: Any) -> Any:
+    if jax.export.is_symbolic_dim(value):
+        return value
+    length = as_integer(name, argument, value)
+    if length < 0:
+        raise ValueError(f"{name}: {argument} must not be negative, but is {length}.")
+    return length
+
+
 def as_real(name: str, argument: str, value: Any) -> float:
     try:
         return float(value)

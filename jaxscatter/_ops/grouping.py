@@ -18,6 +18,8 @@ from jaxscatter._ops import canonical, forms, values
 from jaxscatter._ops import indices as index_checks
 from jaxscatter._ops.forms import Form
 from jaxscatter._ops.options import Options, parse_options
+from jaxscatter._ops.prepared import Segments
+from jaxscatter._ops.staging import staged
 from jaxscatter._positions import mark_lost
 from jaxscatter._primitives.definitions import full
 from jaxscatter._primitives.duplicates import count
@@ -30,7 +32,6 @@ _JAX_MODES = {
     lax.GatherScatterMode.CLIP: "clip",
     lax.GatherScatterMode.PROMISE_IN_BOUNDS: "promise_in_bounds",
 }
-_MOST_INFERRED_SEGMENTS = 2**31
 
 
 @partial(
@@ -64,14 +65,14 @@ class Grouping:
         dtype: DTypeLike,
         reduction: Reduction = ADD,
     ) -> jax.Array:
-        where = (self.ids, self.indexing, self.layout.table)
+        where = ([self.ids], self.indexing, self.layout.table)
         return _primitives.fused(term, arguments, *where, dtype, reduction=reduction)
 
     def map_term(
         self, term: Term, *arguments: tuple[Side, jax.Array], dtype: DTypeLike, padding: float
     ) -> jax.Array:
         fill = np.array(np.nan if self.strict else padding, dtype).tobytes()
-        where = (self.ids, self.indexing, self.layout.values)
+        where = ([self.ids], self.indexing, self.layout.values)
         return _primitives.fused(term, arguments, *where, dtype, fill=fill)
 
 
@@ -96,6 +97,7 @@ class Statistic:
         data: Any,
         segment_ids: Any,
         num_segments: Any,
+        indices_are_sorted: bool,
         unique_indices: bool,
         axis: Any,
         keywords: Any,
@@ -103,54 +105,59 @@ class Statistic:
         settings: tuple[Any, ...] = (),
     ) -> jax.Array:
         name = self.name
-        mode = keywords.get("mode")
-        if isinstance(mode, lax.GatherScatterMode | None):
-            mode = _JAX_MODES.get(mode, mode)
-        defaults = {"wrap_negative_indices": False, "unique_indices": unique_indices}
-        options = parse_options(name, {**defaults, **keywords, "mode": mode})
-        if options.wrap_negative_indices:
-            raise ValueError(
-                f"{name}: wrap_negative_indices must be False, because a negative segment id is "
-                "padding. To count from the end, pass mode='wrap'."
-            )
-
-        ids = index_checks.as_indices(name, "segment_ids", segment_ids)
+        promises = {"indices_are_sorted": indices_are_sorted, "unique_indices": unique_indices}
+        ids, length, options = parse_segments(name, segment_ids, num_segments, promises | keywords)
         data = values.as_data(name, data)
         if kind(data.dtype) not in self.kinds:
             raise TypeError(
                 f"{name}: data has dtype {data.dtype}, but must be one of these kinds: "
                 f"{', '.join(self.kinds)}. Cast it with .astype() first."
             )
-        form = forms.segments(name, data.shape, ids.shape, axis, _length(name, num_segments, ids))
+        form = forms.segments(name, data.shape, ids.shape, axis, length)
         ids, options = index_checks.prepare(name, "segment_ids", ids, form, options)
         if fill_value is not None:
             fill_value = values.as_fill(name, fill_value, self.dtype(data.dtype))
         return _apply(data, ids, fill_value, self, form, options, settings)
 
 
-def _length(name: str, num_segments: Any, ids: values.Array) -> Any:
-    if num_segments is None:
-        if values.is_traced(ids):
-            raise ValueError(
-                f"{name}: num_segments cannot be inferred from traced segment_ids, because it sets "
-                "the result's shape. Pass num_segments as a Python integer."
-            )
-        inferred = max(0, index_checks.value_range(ids)[1] + 1) if ids.size else 0
-        if inferred > _MOST_INFERRED_SEGMENTS:
-            raise ValueError(
-                f"{name}: the largest segment id implies num_segments={inferred}, past the limit "
-                "of 2**31. If that id is padding, pass num_segments. Otherwise renumber the ids."
-            )
-        return inferred
-    if jax.export.is_symbolic_dim(num_segments):
-        return num_segments
-    length = forms.as_integer(name, "num_segments", num_segments)
-    if length < 0:
-        raise ValueError(f"{name}: num_segments must not be negative, but is {length}.")
-    return length
+def parse_segments(
+    name: str, segment_ids: Any, num_segments: Any, keywords: Any
+) -> tuple[values.Array, Any, Options]:
+    """The ids, the number of segments and the options, from raw ids or `Segments`."""
+    mode = keywords.get("mode")
+    if isinstance(mode, lax.GatherScatterMode | None):
+        mode = _JAX_MODES.get(mode, mode)
+    options = parse_options(name, {"wrap_negative_indices": False, **keywords, "mode": mode})
+    if options.wrap_negative_indices:
+        raise ValueError(
+            f"{name}: wrap_negative_indices must be False, because a negative segment id is "
+            "padding. To count from the end, pass mode='wrap'."
+        )
+    if not isinstance(segment_ids, Segments):
+        ids = index_checks.as_indices(name, "segment_ids", segment_ids)
+        return ids, index_checks.segment_count(name, num_segments, ids), options
+
+    length = segment_ids.num_segments
+    if num_segments is not None and forms.as_length(name, "num_segments", num_segments) != length:
+        raise ValueError(
+            f"{name}: num_segments is {num_segments}, but segment_ids was prepared for {length} "
+            "segments. Leave num_segments out."
+        )
+    ascends = options.indices_are_sorted or segment_ids.order is None
+    return segment_ids.ids, length, options._replace(indices_are_sorted=ascends)
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5, 6), inline=True)
+def finish(grouping: Grouping, result: jax.Array, fill: jax.Array | None) -> jax.Array:
+    """Fills the empty segments, and marks a strict call that lost an entry."""
+    if fill is not None:
+        fill = values.broadcast(grouping.name, "fill_value", fill, result.shape, result.dtype)
+        result = jnp.where(grouping.count() > 0, result, fill)
+    if grouping.strict:
+        result = mark_lost(result, grouping.ids, grouping.layout, grouping.indexing)
+    return result
+
+
+@staged(3, 4, 5, 6)
 def _apply(
     data: jax.Array,
     ids: jax.Array,
@@ -167,9 +174,4 @@ def _apply(
     grouping = Grouping(name, ids, layout, indexing, options.is_strict)
 
     result = statistic.compute(grouping, data, *settings).astype(statistic.dtype(data.dtype))
-    if fill is not None:
-        fill = values.broadcast(name, "fill_value", fill, table, result.dtype)
-        result = jnp.where(grouping.count() > 0, result, fill)
-    if options.is_strict and statistic.per_segment:
-        result = mark_lost(result, ids, layout, indexing)
-    return result
+    return finish(grouping, result, fill) if statistic.per_segment else result

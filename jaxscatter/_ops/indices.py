@@ -9,10 +9,12 @@ from jax.experimental import checkify
 
 from jaxscatter._dtypes import INT32_MAX
 from jaxscatter._layout import Indexing, Shape
-from jaxscatter._ops.forms import Form
+from jaxscatter._ops.forms import Form, as_length
 from jaxscatter._ops.options import Options
 from jaxscatter._ops.values import Array, from_python, holds_integers, is_traced
 from jaxscatter._positions import apply_mode
+
+_MOST_INFERRED_SEGMENTS = 2**31
 
 
 def as_indices(name: str, argument: str, indices: Any) -> Array:
@@ -36,6 +38,23 @@ def value_range(indices: Array) -> tuple[int, int]:
             return int(indices.min()), int(indices.max())
     host = np.asarray(indices)
     return int(host.min()), int(host.max())
+
+
+def segment_count(name: str, num_segments: Any, ids: Array) -> Any:
+    if num_segments is not None:
+        return as_length(name, "num_segments", num_segments)
+    if is_traced(ids):
+        raise ValueError(
+            f"{name}: num_segments cannot be inferred from traced segment_ids, because it sets "
+            "the result's shape. Pass num_segments as a Python integer."
+        )
+    inferred = max(0, value_range(ids)[1] + 1) if ids.size else 0
+    if inferred > _MOST_INFERRED_SEGMENTS:
+        raise ValueError(
+            f"{name}: the largest segment id implies num_segments={inferred}, past the limit "
+            "of 2**31. If that id is padding, pass num_segments. Otherwise renumber the ids."
+        )
+    return inferred
 
 
 def prepare(

@@ -1,6 +1,7 @@
 """Keyword options: their names, their checks, and what they mean to the primitives."""
 
 import difflib
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from jaxscatter._layout import Indexing
@@ -43,10 +44,11 @@ class IndexOptions(ExecutionOptions, total=False):
 
 
 class Options(NamedTuple):
-    """Checked `IndexOptions`. Nothing has a use for `indices_are_sorted`."""
+    """Checked `IndexOptions`."""
 
     mode: str = "strict"
     wrap_negative_indices: bool = True
+    indices_are_sorted: bool = False
     unique_indices: bool = False
     deterministic: bool = False
     implementation: str | None = None
@@ -63,6 +65,7 @@ class Options(NamedTuple):
             mode,
             wrap_negative=self.wrap_negative_indices,
             unique=self.unique_indices and mode == "drop",  # the others make duplicates
+            ascending=self.indices_are_sorted and mode == "drop" and not self.wrap_negative_indices,
             deterministic=self.deterministic,
             implementation=self.implementation,
         )
@@ -85,7 +88,6 @@ def parse_options(name: str, given: Any) -> Options:
             raise TypeError(f"{name}() got an unexpected keyword argument '{keyword}'")
         is_flag = IndexOptions.__annotations__[keyword] is bool
         checked[keyword] = as_flag(name, keyword, value) if is_flag else value
-    checked.pop("indices_are_sorted", None)
     options = Options(**checked)
     if not isinstance(options.mode, str) or options.mode not in _PRIMITIVE_MODES:
         meant = _SPELLINGS.get(str(options.mode))
@@ -106,13 +108,17 @@ def parse_options(name: str, given: Any) -> Options:
     return options
 
 
-def parse_reduction(name: str, reduction: object) -> Reduction:
-    if isinstance(reduction, str) and reduction in REDUCTIONS:
-        return REDUCTIONS[reduction]
-    close = difflib.get_close_matches(str(reduction).lower(), _SPELLINGS, n=1)
+def parse_reduction(
+    name: str, reduction: object, allowed: Sequence[Reduction] = tuple(REDUCTIONS.values())
+) -> Reduction:
+    rows = {row.name: row for row in allowed}
+    if isinstance(reduction, str) and reduction in rows:
+        return rows[reduction]
+    spellings = [spelling for spelling, meant in _SPELLINGS.items() if meant in rows]
+    close = difflib.get_close_matches(str(reduction).lower(), spellings, n=1)
     remedy = f" Did you mean '{_SPELLINGS[close[0]]}'?" if close else ""
     raise ValueError(
-        f"{name}: reduction must be one of {_listed(REDUCTIONS)}, but is {reduction!r}.{remedy}"
+        f"{name}: reduction must be one of {_listed(rows)}, but is {reduction!r}.{remedy}"
     )
 
 

@@ -8,8 +8,9 @@ from jax import lax
 
 from jaxscatter._ops import statistics
 from jaxscatter._ops.forms import as_real
-from jaxscatter._ops.indices import as_indices
+from jaxscatter._ops.grouping import parse_segments
 from jaxscatter._ops.options import ExecutionOptions, Mode
+from jaxscatter._ops.prepared import Segments
 from jaxscatter._ops.values import Input
 
 SegmentMode = Mode | lax.GatherScatterMode | None
@@ -25,7 +26,7 @@ def _sharded(result: jax.Array, out_sharding: Any) -> jax.Array:
 
 def segment_sum(
     data: Input,
-    segment_ids: Input,
+    segment_ids: Input | Segments,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -43,8 +44,9 @@ def segment_sum(
       data: the array to reduce.
       segment_ids: integers that match the axes of `data` from `axis` on. Those axes become one of
         length `num_segments`. An id outside `[0, num_segments)` is padding, and has no effect on
-        any value or derivative.
-      num_segments: by default one more than the largest id. Traced ids need it.
+        any value or derivative. `Segments` are accepted too.
+      num_segments: by default one more than the largest id. Traced ids need it, unless they come
+        as `Segments`.
       indices_are_sorted, unique_indices: promises. See `help(jaxscatter)`.
       bucket_size: accepted as in `jax.ops`. It has no effect, since long sums are always widened.
       mode: what an id out of range does. By default "drop".
@@ -60,13 +62,13 @@ def segment_sum(
       >>> js.segment_sum([1.0, 2.0, 4.0, 8.0], [0, 0, 2, -1], 3)
       Array([3., 0., 4.], dtype=float32)
     """
-    arguments = (data, segment_ids, num_segments, unique_indices, axis, {**options, "mode": mode})
-    return _sharded(statistics.SUM(*arguments, fill_value), out_sharding)
+    arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
+    return _sharded(statistics.SUM(*arguments, {**options, "mode": mode}, fill_value), out_sharding)
 
 
 def segment_prod(
     data: Input,
-    segment_ids: Input,
+    segment_ids: Input | Segments,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -86,13 +88,15 @@ def segment_prod(
       >>> jax.grad(lambda x: js.segment_prod(x, [0, 0, 0]).sum())(jnp.array([4.0, 0.0, 6.0]))
       Array([ 0., 24.,  0.], dtype=float32)
     """
-    arguments = (data, segment_ids, num_segments, unique_indices, axis, {**options, "mode": mode})
-    return _sharded(statistics.PROD(*arguments, fill_value), out_sharding)
+    arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
+    return _sharded(
+        statistics.PROD(*arguments, {**options, "mode": mode}, fill_value), out_sharding
+    )
 
 
 def segment_min(
     data: Input,
-    segment_ids: Input,
+    segment_ids: Input | Segments,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -112,13 +116,15 @@ def segment_min(
       >>> js.segment_min([3.0, 1.0, 2.0], [0, 0, 2])
       Array([ 1., inf,  2.], dtype=float32)
     """
-    arguments = (data, segment_ids, num_segments, unique_indices, axis, {**options, "mode": mode})
-    return _sharded(statistics.MINIMUM(*arguments, fill_value), out_sharding)
+    arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
+    return _sharded(
+        statistics.MINIMUM(*arguments, {**options, "mode": mode}, fill_value), out_sharding
+    )
 
 
 def segment_max(
     data: Input,
-    segment_ids: Input,
+    segment_ids: Input | Segments,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -138,13 +144,15 @@ def segment_max(
       >>> js.segment_max([3.0, 1.0, 2.0], [0, 0, 2], fill_value=0)
       Array([3., 0., 2.], dtype=float32)
     """
-    arguments = (data, segment_ids, num_segments, unique_indices, axis, {**options, "mode": mode})
-    return _sharded(statistics.MAXIMUM(*arguments, fill_value), out_sharding)
+    arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
+    return _sharded(
+        statistics.MAXIMUM(*arguments, {**options, "mode": mode}, fill_value), out_sharding
+    )
 
 
 def segment_mean(
     data: Input,
-    segment_ids: Input,
+    segment_ids: Input | Segments,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -161,13 +169,13 @@ def segment_mean(
       >>> js.segment_mean([1, 2, 7], [0, 0, 2])
       Array([1.5, 0. , 7. ], dtype=float32)
     """
-    arguments = (data, segment_ids, num_segments, unique_indices, axis, options, fill_value)
-    return statistics.AVERAGE(*arguments)
+    arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
+    return statistics.AVERAGE(*arguments, options, fill_value)
 
 
 def segment_var(
     data: Input,
-    segment_ids: Input,
+    segment_ids: Input | Segments,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -185,13 +193,13 @@ def segment_var(
       >>> js.segment_var([1e6 + 1, 1e6 + 3, 5.0], [0, 0, 1], ddof=1)
       Array([2., 0.], dtype=float32)
     """
-    arguments = (data, segment_ids, num_segments, unique_indices, axis, options, fill_value)
-    return statistics.VAR(*arguments, (as_real("segment_var", "ddof", ddof),))
+    arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
+    return statistics.VAR(*arguments, options, fill_value, (as_real("segment_var", "ddof", ddof),))
 
 
 def segment_std(
     data: Input,
-    segment_ids: Input,
+    segment_ids: Input | Segments,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -207,13 +215,13 @@ def segment_std(
       >>> js.segment_std([1.0, 5.0, 7.0], [0, 0, 1])
       Array([2., 0.], dtype=float32)
     """
-    arguments = (data, segment_ids, num_segments, unique_indices, axis, options, fill_value)
-    return statistics.STD(*arguments, (as_real("segment_std", "ddof", ddof),))
+    arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
+    return statistics.STD(*arguments, options, fill_value, (as_real("segment_std", "ddof", ddof),))
 
 
 def segment_argmin(
     data: Input,
-    segment_ids: Input,
+    segment_ids: Input | Segments,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -230,13 +238,13 @@ def segment_argmin(
       >>> js.segment_argmin([3.0, 1.0, 1.0, 2.0], [0, 0, 0, 2])
       Array([ 1, -1,  3], dtype=int32)
     """
-    arguments = (data, segment_ids, num_segments, unique_indices, axis, options, fill_value)
-    return statistics.ARGMIN(*arguments)
+    arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
+    return statistics.ARGMIN(*arguments, options, fill_value)
 
 
 def segment_argmax(
     data: Input,
-    segment_ids: Input,
+    segment_ids: Input | Segments,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -251,13 +259,13 @@ def segment_argmax(
       >>> js.segment_argmax([3.0, 1.0, 3.0, 2.0], [0, 0, 0, 2])
       Array([ 0, -1,  3], dtype=int32)
     """
-    arguments = (data, segment_ids, num_segments, unique_indices, axis, options, fill_value)
-    return statistics.ARGMAX(*arguments)
+    arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
+    return statistics.ARGMAX(*arguments, options, fill_value)
 
 
 def segment_logsumexp(
     data: Input,
-    segment_ids: Input,
+    segment_ids: Input | Segments,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -274,13 +282,13 @@ def segment_logsumexp(
       >>> js.segment_logsumexp([1000.0, -jnp.inf, jnp.inf], [0, 0, 2])
       Array([1000.,  -inf,   inf], dtype=float32)
     """
-    arguments = (data, segment_ids, num_segments, unique_indices, axis, options, fill_value)
-    return statistics.LOGSUMEXP(*arguments)
+    arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
+    return statistics.LOGSUMEXP(*arguments, options, fill_value)
 
 
 def segment_softmax(
     data: Input,
-    segment_ids: Input,
+    segment_ids: Input | Segments,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -296,12 +304,13 @@ def segment_softmax(
       >>> js.segment_softmax([0.0, 0.0, 3.0], [0, 0, -1], 2)
       Array([0.5, 0.5, 0. ], dtype=float32)
     """
-    return statistics.SOFTMAX(data, segment_ids, num_segments, unique_indices, axis, options)
+    arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
+    return statistics.SOFTMAX(*arguments, options)
 
 
 def segment_log_softmax(
     data: Input,
-    segment_ids: Input,
+    segment_ids: Input | Segments,
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
@@ -315,11 +324,14 @@ def segment_log_softmax(
       >>> js.segment_log_softmax([0.0, -200.0, 3.0], [0, 0, -1], 1)
       Array([   0., -200.,  -inf], dtype=float32)
     """
-    return statistics.LOG_SOFTMAX(data, segment_ids, num_segments, unique_indices, axis, options)
+    arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
+    return statistics.LOG_SOFTMAX(*arguments, options)
 
 
 def segment_count(
-    segment_ids: Input, num_segments: int | None = None, **options: Unpack[SegmentOptions]
+    segment_ids: Input | Segments,
+    num_segments: int | None = None,
+    **options: Unpack[SegmentOptions],
 ) -> jax.Array:
     """How many of the ids, which may have any shape, name each segment.
 
@@ -327,7 +339,8 @@ def segment_count(
       >>> js.segment_count([0, 2, 2, -1], 4)
       Array([1, 0, 2, 0], dtype=int32)
     """
-    ids = as_indices("segment_count", "segment_ids", segment_ids)
+    ids, length, checked = parse_segments("segment_count", segment_ids, num_segments, options)
     ids = ids if ids.ndim else ids[None]
     unused = ids if isinstance(ids, jax.Array) else np.empty(ids.shape, bool)
-    return statistics.COUNT(unused, ids, num_segments, False, 0, options)
+    promises = checked.indices_are_sorted, checked.unique_indices
+    return statistics.COUNT(unused, ids, length, *promises, 0, dict(options))

@@ -7,29 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxscatter._dtypes import arithmetic_dtype, exact_quotient, extreme, is_inexact, kind, widen
-from jaxscatter._layout import Side
+from jaxscatter._dtypes import arithmetic_dtype, exact_quotient, extreme, float_dtype, kind, widen
+from jaxscatter._ops.canonical import reduction_for
 from jaxscatter._ops.grouping import Grouping, Statistic
-from jaxscatter._positions import ordinals
 from jaxscatter._primitives import gather
 from jaxscatter._primitives.definitions import full
+from jaxscatter._primitives.shortcuts import FirstWinner
 from jaxscatter._reductions import ADD, MAX, MEAN, MIN, MUL, Reduction
-from jaxscatter._terms import matches
-
-Sided = tuple[tuple[Side, jax.Array], ...]
+from jaxscatter._terms import Sided
 
 _REAL = ("bool", "integer", "float")
 
 
-def _float_dtype(dtype: np.dtype) -> np.dtype:
-    """The dtype of `jnp.mean`."""
-    if is_inexact(dtype):
-        return dtype
-    return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
-
-
 def _real_dtype(dtype: np.dtype) -> np.dtype:
-    return jnp.finfo(_float_dtype(dtype)).dtype
+    return jnp.finfo(float_dtype(dtype)).dtype
 
 
 def _index_dtype(_: np.dtype) -> np.dtype:
@@ -37,29 +28,17 @@ def _index_dtype(_: np.dtype) -> np.dtype:
 
 
 def _as_float(data: jax.Array) -> jax.Array:
-    return data.astype(_float_dtype(data.dtype))
+    return data.astype(float_dtype(data.dtype))
 
 
 def _mean(grouping: Grouping, data: jax.Array) -> jax.Array:
     return grouping.reduce(_as_float(data), MEAN)
 
 
-def _place_if_winner(x: jax.Array, best: jax.Array, place: jax.Array) -> jax.Array:
-    return jnp.where(matches(x, best), place, extreme(place.dtype, highest=True))
-
-
 def _first_winner(grouping: Grouping, data: jax.Array, *, reduction: Reduction) -> jax.Array:
-    data = lax.stop_gradient(data)
-    places = full(data.shape, ordinals(grouping.layout))
-    first = grouping.reduce_term(
-        _place_if_winner,
-        ("values", data),
-        ("table", grouping.reduce(data, reduction)),
-        ("values", places),
-        dtype=places.dtype,
-        reduction=MIN,
-    )
-    return jnp.where(first == MIN.identity(first.dtype), -1, first)
+    row = reduction_for(grouping.name, reduction, data.dtype)
+    start = full(grouping.layout.table, row.identity(data.dtype))
+    return FirstWinner(row)(start, lax.stop_gradient(data), grouping.ids, grouping.indexing)[0]
 
 
 def _squared_deviation(x: jax.Array, pivot: jax.Array, offset: jax.Array) -> jax.Array:
@@ -155,7 +134,7 @@ def _logsumexp(grouping: Grouping, data: jax.Array) -> jax.Array:
 
 def _softmax(grouping: Grouping, data: jax.Array, *, log: bool) -> jax.Array:
     # Widened first, so that the two parts of a gradient cancel before they are rounded.
-    dtype, data = _float_dtype(data.dtype), widen(_as_float(data))
+    dtype, data = float_dtype(data.dtype), widen(_as_float(data))
     peak, total = _peak_and_total(grouping, data)
     return grouping.map_term(
         _log_probability if log else _probability,
@@ -171,14 +150,14 @@ SUM = Statistic("segment_sum", partial(Grouping.reduce, reduction=ADD))
 PROD = Statistic("segment_prod", partial(Grouping.reduce, reduction=MUL))
 MINIMUM = Statistic("segment_min", partial(Grouping.reduce, reduction=MIN), _REAL)
 MAXIMUM = Statistic("segment_max", partial(Grouping.reduce, reduction=MAX), _REAL)
-AVERAGE = Statistic("segment_mean", _mean, dtype=_float_dtype)
+AVERAGE = Statistic("segment_mean", _mean, dtype=float_dtype)
 VAR = Statistic("segment_var", _variance, dtype=_real_dtype)
 STD = Statistic("segment_std", _deviation, dtype=_real_dtype)
 COUNT = Statistic("segment_count", lambda grouping, _: grouping.count(), dtype=_index_dtype)
 ARGMIN = Statistic("segment_argmin", partial(_first_winner, reduction=MIN), _REAL, _index_dtype)
 ARGMAX = Statistic("segment_argmax", partial(_first_winner, reduction=MAX), _REAL, _index_dtype)
-LOGSUMEXP = Statistic("segment_logsumexp", _logsumexp, _REAL, _float_dtype)
-SOFTMAX = Statistic("segment_softmax", partial(_softmax, log=False), _REAL, _float_dtype, False)
+LOGSUMEXP = Statistic("segment_logsumexp", _logsumexp, _REAL, float_dtype)
+SOFTMAX = Statistic("segment_softmax", partial(_softmax, log=False), _REAL, float_dtype, False)
 LOG_SOFTMAX = Statistic(
-    "segment_log_softmax", partial(_softmax, log=True), _REAL, _float_dtype, False
+    "segment_log_softmax", partial(_softmax, log=True), _REAL, float_dtype, False
 )

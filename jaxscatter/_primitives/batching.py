@@ -11,6 +11,8 @@ from jax.interpreters import batching
 
 from jaxscatter._layout import Side
 from jaxscatter._primitives.definitions import bind, fused_p, gather_p, scatter_p
+from jaxscatter._primitives.shapes import split
+from jaxscatter._primitives.shortcuts import shortcut_p
 
 
 def _batch(
@@ -20,19 +22,20 @@ def _batch(
     arguments: Sequence[jax.Array],
     dims: Sequence[int | None],
     **params: Any,
-) -> tuple[jax.Array, int | None]:
-    if all(dim is None for dim in dims):
-        return primitive.bind(*arguments, **params), None
+) -> tuple[Any, Any]:
+    def along(result: Any, axis: int | None) -> tuple[Any, Any]:
+        return result, [axis] * len(result) if primitive.multiple_results else axis
 
-    *arrays, indices = arguments
-    sided = list(zip(fixed_sides or params["sides"], arrays, dims, strict=False))
+    if all(dim is None for dim in dims):
+        return along(primitive.bind(*arguments, **params), None)
+
+    sided, indices = split(list(zip(arguments, dims, strict=True)), fixed_sides or params["sides"])
     indexing = params["indexing"]
-    shares_table = params.get("reduction") is None and all(
-        dim is None for side, _, dim in sided if side == "table"
-    )
-    if shares_table:
+    reads = primitive is not shortcut_p and params.get("reduction") is None
+    shares_tables = reads and all(dim is None for side, (_, dim) in sided if side != "values")
+    if shares_tables:
         # The batch is just more reads, so the table and its cotangent are never copied.
-        axis, indexing = indexing.outer, indexing.replace(unique=False)
+        axis, indexing = indexing.outer, indexing.without_promises()
     else:
         axis, indexing = 0, indexing.replace(outer=indexing.outer + 1)
 
@@ -40,13 +43,16 @@ def _batch(
         x = batching.bdim_at_front(x, dim, axis_data.size, axis_data.explicit_mesh_axis)
         return jax.numpy.moveaxis(x, 0, axis)
 
-    arrays = [x if shares_table and side == "table" else place(x, dim) for side, x, dim in sided]
-    indices = lax.expand_dims(indices, [axis]) if dims[-1] is None else place(indices, dims[-1])
+    arrays = [
+        x if shares_tables and side != "values" else place(x, dim) for side, (x, dim) in sided
+    ]
+    arrays += [lax.expand_dims(x, [axis]) if dim is None else place(x, dim) for x, dim in indices]
     if "shape" in params:
         params["shape"] = (*params["shape"][:axis], axis_data.size, *params["shape"][axis:])
-    return bind(primitive, *arrays, indices, **{**params, "indexing": indexing}), axis
+    return along(bind(primitive, *arrays, **{**params, "indexing": indexing}), axis)
 
 
 batching.fancy_primitive_batchers[gather_p] = partial(_batch, gather_p, ("table",))
 batching.fancy_primitive_batchers[scatter_p] = partial(_batch, scatter_p, ("table", "values"))
 batching.fancy_primitive_batchers[fused_p] = partial(_batch, fused_p, None)
+batching.fancy_primitive_batchers[shortcut_p] = partial(_batch, shortcut_p, None)

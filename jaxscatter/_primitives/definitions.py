@@ -1,4 +1,4 @@
-"""The three primitives and the functions that bind them. Indices are always the last argument."""
+"""The primitives and the functions that bind them. Indices are always the last arguments."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,25 +12,25 @@ from jax.extend.core import Primitive
 from jax.interpreters import xla
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxscatter._layout import Indexing, Shape, Side
+from jaxscatter._layout import Indexing, Shape
 from jaxscatter._primitives import shapes
 from jaxscatter._reductions import Reduction
-from jaxscatter._terms import Term
+from jaxscatter._terms import Sided, Term
 
 
-def _define(name: str, shape_rule: Any) -> Primitive:
+def define(name: str, shape_rule: Any) -> Primitive:
     primitive = Primitive(name)
     primitive.def_impl(partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(shape_rule)
     return primitive
 
 
-gather_p = _define("jaxscatter_gather", shapes.gather_shape_rule)
-scatter_p = _define("jaxscatter_scatter", shapes.scatter_shape_rule)
-fused_p = _define("jaxscatter_fused", shapes.fused_shape_rule)
+gather_p = define("jaxscatter_gather", shapes.gather_shape_rule)
+scatter_p = define("jaxscatter_scatter", shapes.scatter_shape_rule)
+fused_p = define("jaxscatter_fused", shapes.fused_shape_rule)
 
 
-def bind(primitive: Primitive, *arguments: ArrayLike, **params: Any) -> jax.Array:
+def bind(primitive: Primitive, *arguments: ArrayLike, **params: Any) -> Any:
     """Binds `primitive` with every argument varying over the same `shard_map` axes.
 
     Without that, the gradient of a replicated table read by sharded indices would miss its sum.
@@ -44,12 +44,13 @@ def bind(primitive: Primitive, *arguments: ArrayLike, **params: Any) -> jax.Arra
     return primitive.bind(*cast, **params)
 
 
-def with_result_type(aval: Any, function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """On explicit mesh axes, leaves `function`'s shardings to XLA and gives its result `aval`'s."""
-    axes = aval.sharding.mesh.explicit_axes
+def with_result_type(avals: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """On explicit axes, leaves shardings to XLA inside `function`, whose results get `avals`."""
+    axes = jax.tree.leaves(avals)[0].sharding.mesh.explicit_axes
     if not axes:
         return function
-    return jax.sharding.auto_axes(function, axes=axes, out_sharding=aval.sharding)
+    shardings = jax.tree.map(lambda aval: aval.sharding, avals)
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)
 
 
 def gather(
@@ -87,8 +88,8 @@ def scatter(
 
 def fused(
     term: Term,
-    arguments: Sequence[tuple[Side, jax.Array]],
-    indices: jax.Array,
+    arguments: Sided,
+    indices: Sequence[jax.Array],
     indexing: Indexing,
     shape: Shape,
     dtype: DTypeLike,
@@ -96,17 +97,20 @@ def fused(
     reduction: Reduction | None = None,
     fill: bytes | None = None,
 ) -> jax.Array:
-    """Evaluates `term` once for each value, reading the table-side arguments through `indices`.
+    """Evaluates `term` once for each value, reading tables and sources through their `indices`.
 
     With a `reduction`, the results are scattered into a table of its identity. Without one they
     are returned, with `fill` or zero where an index is out of range. This is a gather, a map and a
     scatter with no temporary between them.
+
+    In a call with a source, values may have size 1 along a last lane axis. Such an argument is
+    repeated, and such a result is the sum.
     """
     sides, arrays = zip(*arguments, strict=True)
     return bind(
         fused_p,
         *arrays,
-        indices,
+        *indices,
         indexing=indexing,
         term=term,
         sides=sides,

@@ -13,7 +13,6 @@ from jax.interpreters import ad
 from jaxscatter._dtypes import arithmetic_dtype, is_inexact, position_dtype, widen
 from jaxscatter._layout import Indexing, Layout, Shape, Side
 from jaxscatter._primitives.definitions import (
-    full,
     fused,
     fused_p,
     gather,
@@ -24,11 +23,13 @@ from jaxscatter._primitives.definitions import (
 )
 from jaxscatter._primitives.duplicates import count, winners
 from jaxscatter._primitives.product import product_tangent
-from jaxscatter._primitives.shapes import result_side
+from jaxscatter._primitives.shapes import fused_layout, result_side, split
+from jaxscatter._primitives.shortcuts import ExtremeAndTies
 from jaxscatter._reductions import ADD, MAX, MEAN, MIN, MUL, SUB, UPDATE, Reduction
-from jaxscatter._terms import Derivative, Term, if_winner, matches
+from jaxscatter._terms import AmongWinners, Derivative, Sided, Term, if_winner, matches, one
 
 Pair = tuple[jax.Array, Any]
+_OPPOSITE: dict[Side, Side] = {"table": "source", "source": "table", "values": "values"}
 
 
 def _nonzero(tangent: Any) -> jax.Array | None:
@@ -83,11 +84,15 @@ def _scatter_jvp(
     mark: bool,
 ) -> Pair:
     table, updates, indices = primals
+    table_dot, updates_dot = map(_nonzero, tangents[:2])
+    varies = is_inexact(table.dtype) and (table_dot is not None or updates_dot is not None)
+    if varies and reduction in (MIN, MAX) and 0 not in updates.shape:
+        extreme = ExtremeAndTies(reduction, include_self, mark)
+        return _shared_among_ties(extreme, primals, table_dot, updates_dot, indexing)
     result = scatter(
         table, updates, indices, indexing, reduction, include_self=include_self, mark=mark
     )
-    table_dot, updates_dot = map(_nonzero, tangents[:2])
-    if not is_inexact(table.dtype) or (table_dot is None and updates_dot is None):
+    if not varies:
         return result, _zero_tangent(result)
 
     if 0 in updates.shape or (updates_dot is None and reduction in (ADD, SUB)):
@@ -95,10 +100,6 @@ def _scatter_jvp(
     elif reduction is MUL:
         sorting = with_result_type(jax.typeof(result), partial(product_tangent, indexing=indexing))
         tangent = sorting(table, updates, indices, table_dot, updates_dot)
-    elif reduction in (MIN, MAX):
-        tangent = _shared_among_ties(
-            result, primals, table_dot, updates_dot, indexing, include_self
-        )
     else:
         table_dot, updates_dot = map(ad.instantiate_zeros, tangents[:2])
         tangent = scatter(
@@ -108,34 +109,30 @@ def _scatter_jvp(
 
 
 def _shared_among_ties(
-    result: jax.Array,
+    extreme: ExtremeAndTies,
     primals: Sequence[jax.Array],
     table_dot: jax.Array | None,
     updates_dot: jax.Array | None,
     indexing: Indexing,
-    include_self: bool,
-) -> jax.Array:
-    """The tangent of a minimum or maximum: the mean of the winners' tangents."""
-    best, table, updates = lax.stop_gradient((result, *primals[:2]))
-
-    def sum_over_winners(payload: jax.Array) -> jax.Array:
-        arguments: list[tuple[Side, jax.Array]]
-        arguments = [("values", updates), ("table", best), ("values", payload)]
-        dtype = arithmetic_dtype(payload.dtype)
-        return fused(if_winner, arguments, primals[2], indexing, best.shape, dtype, reduction=ADD)
-
-    layout = Layout.of(indexing, table.shape, updates.shape, primals[2].shape)
-    ties = sum_over_winners(full(updates.shape, np.ones((), position_dtype(layout.updates))))
-    table_wins = matches(table, best) & (include_self | (ties == 0))
+) -> Pair:
+    """A minimum or maximum, and its tangent: the mean of the winners' tangents."""
+    table, updates, indices = primals
+    result, ties = extreme(table, updates, indices, indexing)
+    result = _sharded_like(jax.typeof(table), result)
+    best, table, updates = lax.stop_gradient((result, table, updates))
+    table_wins = matches(table, best) & (extreme.include_self | (ties == 0))
     ties = jnp.maximum(ties + table_wins.astype(ties.dtype), 1)
 
     parts = []
     if table_dot is not None:
         parts.append(jnp.where(table_wins, widen(table_dot), 0))
     if updates_dot is not None:
-        parts.append(sum_over_winners(updates_dot))
+        arguments: Sided = [("values", updates), ("table", best), ("values", updates_dot)]
+        where = ([indices], indexing, best.shape, arithmetic_dtype(best.dtype))
+        parts.append(fused(if_winner, arguments, *where, reduction=ADD))
     total = reduce(jnp.add, parts)
-    return (total / ties.astype(total.dtype)).astype(result.dtype)
+    tangent = (total / ties.astype(total.dtype)).astype(result.dtype)
+    return result, _sharded_like(jax.typeof(result), tangent)
 
 
 def _scatter_transpose(
@@ -183,26 +180,26 @@ def _scatter_transpose(
 
 
 def _fused_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Pair:
-    result = fused_p.bind(*primals, **params)
-    *arrays, indices = primals
-    sided = list(zip(params["sides"], arrays, strict=True))
-    slots = [slot for slot in range(len(arrays)) if _nonzero(tangents[slot]) is not None]
+    result, term, reduction = fused_p.bind(*primals, **params), params["term"], params["reduction"]
+    sided, indices = split(primals, params["sides"])
+    slots = [slot for slot in range(len(sided)) if _nonzero(tangents[slot]) is not None]
     if not (slots and is_inexact(result.dtype)):
         return result, _zero_tangent(result)
     dtype = arithmetic_dtype(result.dtype) if len(slots) > 1 else result.dtype  # to round once
-    parts = [
-        fused(
-            Derivative(params["term"], slot),
-            [*sided, (params["sides"][slot], tangents[slot])],
-            indices,
-            params["indexing"],
-            result.shape,
-            dtype,
-            reduction=params["reduction"],
-        )
-        for slot in slots
-    ]
-    return result, _sharded_like(jax.typeof(result), reduce(jnp.add, parts).astype(result.dtype))
+
+    def total(payload: Term, extra: Sided, dtype: np.dtype) -> jax.Array:
+        arguments, where = [*sided, *extra], (indices, params["indexing"], result.shape, dtype)
+        if reduction in (MIN, MAX):
+            payload = AmongWinners(term, len(sided), payload)
+            arguments.insert(0, ("table", lax.stop_gradient(result)))
+        return fused(payload, arguments, *where, reduction=reduction and ADD)
+
+    parts = [total(Derivative(term, n), [(sided[n][0], tangents[n])], dtype) for n in slots]
+    tangent = reduce(jnp.add, parts)
+    if reduction in (MIN, MAX):
+        ties = total(one, [], position_dtype(fused_layout(primals, **params).updates))
+        tangent /= jnp.maximum(ties, 1).astype(dtype)
+    return result, _sharded_like(jax.typeof(result), tangent.astype(result.dtype))
 
 
 def _fused_transpose(
@@ -219,13 +216,16 @@ def _fused_transpose(
     if _nonzero(cotangent) is None:
         return cotangents
     slot, *others = (slot for slot, x in enumerate(arguments) if ad.is_undefined_primal(x))
-    if others:
-        raise TypeError("This segment statistic is not linear: use jax.vjp.")
+    if others or reduction in (MIN, MAX):
+        raise TypeError("This segment operation is not linear: use jax.vjp.")
     aval = arguments[slot].aval
-    sided = list(zip(sides, arguments, strict=False))
+    sided, indices = split(arguments, sides)
     sided[slot] = (result_side(reduction), cotangent)
-    onto = ADD if sides[slot] == "table" else None
-    result = fused(term, sided, arguments[-1], indexing, aval.shape, aval.dtype, reduction=onto)
+    if sides[slot] == "source":  # the edges turn around
+        sided = [(_OPPOSITE[side], x) for side, x in sided]
+        indices, indexing = indices[::-1], indexing.without_promises()
+    onto = None if sides[slot] == "values" else ADD
+    result = fused(term, sided, indices, indexing, aval.shape, aval.dtype, reduction=onto)
     cotangents[slot] = _sharded_like(aval, result)
     return cotangents
 

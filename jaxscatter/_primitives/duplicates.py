@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +11,10 @@ import numpy as np
 from jax import lax
 
 from jaxscatter._dtypes import position_dtype
-from jaxscatter._layout import Indexing, Layout
+from jaxscatter._layout import Indexing, Layout, Side
 from jaxscatter._positions import apply_mode, keep, ordinals, resolve
 from jaxscatter._primitives.definitions import full, gather, scatter
+from jaxscatter._primitives.shortcuts import Shortcut
 from jaxscatter._reductions import ADD, MAX, UPDATE
 
 # Sorting one index costs about as much as filling this many table entries.
@@ -112,3 +113,17 @@ class Runs:
 
         restarts = self.ends if reverse else self.starts
         return lax.associative_scan(step, (restarts, values), reverse, self.layout.outer)[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class StableOrder(Shortcut):
+    """`Runs.order`, for one axis of indices that are all in range. Only shapes matter otherwise."""
+
+    def results(self, layout: Layout, dtype: np.dtype) -> Sequence[tuple[Side, np.dtype]]:
+        return (("values", position_dtype(layout.updates)),)
+
+    def compose(
+        self, table: jax.Array, updates: jax.Array, indices: jax.Array, indexing: Indexing
+    ) -> list[jax.Array]:
+        layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
+        return [full(updates.shape, Runs.of(indices, layout, indexing).order)]

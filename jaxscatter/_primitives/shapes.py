@@ -1,7 +1,8 @@
 """Shape, dtype and sharding rules."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,13 +13,15 @@ from jaxscatter._dtypes import kind
 from jaxscatter._layout import Indexing, Layout, Shape, Side
 from jaxscatter._reductions import ON_BOOL, Reduction
 
+T = TypeVar("T")
+
 
 def gather_shape_rule(
     table: ShapedArray, indices: ShapedArray, *, indexing: Indexing, shape: Shape, **_: Any
 ) -> ShapedArray:
     layout = Layout.of(indexing, table.shape, shape, indices.shape)
     _check("gather", layout, indices)
-    result = _result_type(layout, "values", [("table", table)], indices)
+    result = result_type(layout, "values", shape, [("table", table)], [indices])
     return result.update(dtype=table.dtype, weak_type=table.weak_type)
 
 
@@ -42,15 +45,24 @@ def scatter_shape_rule(
 def fused_shape_rule(
     *avals: ShapedArray, sides: tuple[Side, ...], dtype: np.dtype, **params: Any
 ) -> ShapedArray:
-    *arguments, indices = avals
+    sided, indices = split(avals, sides)
     layout = fused_layout(avals, sides=sides, **params)
-    _check("fused", layout, indices)
-    sided = list(zip(sides, arguments, strict=True))
+    for own, table in zip(indices, (layout.table, layout.source), strict=False):
+        _check("fused", dataclasses.replace(layout, table=table, indices=own.shape[:-1]), own)
     for side, argument in sided:
-        if argument.shape != layout.shape(side):
-            raise ValueError(f"fused: {side} shapes {argument.shape}, {layout.shape(side)} differ.")
-    result = _result_type(layout, result_side(params["reduction"]), sided, indices)
+        shape = layout.shape(side)
+        repeated = (
+            (*shape[:-1], 1) if side == "values" and layout.source and layout.inner else shape
+        )
+        if argument.shape not in (shape, repeated):
+            raise ValueError(f"fused: {side} shapes {argument.shape} and {shape} differ.")
+    result = result_type(layout, result_side(params["reduction"]), params["shape"], sided, indices)
     return result.update(dtype=dtype, weak_type=False)
+
+
+def split(arguments: Sequence[T], sides: Sequence[Side]) -> tuple[list[tuple[Side, T]], list[T]]:
+    """A primitive's arguments as those that have a side, and the indices."""
+    return list(zip(sides, arguments, strict=False)), list(arguments[len(sides) :])
 
 
 def result_side(reduction: Reduction | None) -> Side:
@@ -68,7 +80,12 @@ def fused_layout(
 ) -> Layout:
     shapes = {side: x.shape for side, x in zip(sides, arguments, strict=False)}
     shapes[result_side(reduction)] = shape
-    return Layout.of(indexing, shapes["table"], shapes["values"], arguments[-1].shape)
+    table, indices = shapes["table"], [x.shape[:-1] for x in arguments[len(sides) :]]
+    if "source" not in shapes:
+        return Layout(indexing.outer, indexing.inner, table, shapes["values"], indices[0])
+    layout = Layout(indexing.outer, indexing.inner, table, (), indices[0], shapes["source"])
+    edges = jnp.broadcast_shapes(*indices, shapes.get("values", ()))
+    return dataclasses.replace(layout, values=layout.with_middle(table, layout.middle(edges)))
 
 
 def _check(name: str, layout: Layout, indices: ShapedArray) -> None:
@@ -90,14 +107,17 @@ def _check(name: str, layout: Layout, indices: ShapedArray) -> None:
         )
 
 
-def _result_type(
-    layout: Layout, side: Side, arguments: Sequence[tuple[Side, ShapedArray]], indices: ShapedArray
+def result_type(
+    layout: Layout,
+    side: Side,
+    shape: Shape,
+    arguments: Sequence[tuple[Side, ShapedArray]],
+    indices: Sequence[ShapedArray],
 ) -> ShapedArray:
     """Shards each axis of the result like the first argument that is sharded along it."""
-    shape = layout.shape(side)
     spec: list[Any] = [None] * len(shape)
     used: set[Any] = set()
-    for own_side, aval in [("values", indices), *arguments]:
+    for own_side, aval in [*(("values", x) for x in indices), *arguments]:
         rank = len(layout.shape(own_side))  # type: ignore[arg-type]
         own = aval.sharding.spec.partitions[:rank]
         for axis in range(rank) if own_side == side else layout.lanes:
@@ -106,7 +126,9 @@ def _result_type(
                 spec[axis] = own[axis]
                 used |= names
     avals = [aval for _, aval in arguments]
-    return avals[0].update(shape=shape, sharding=_sharding(PartitionSpec(*spec), [*avals, indices]))
+    return avals[0].update(
+        shape=shape, sharding=_sharding(PartitionSpec(*spec), [*avals, *indices])
+    )
 
 
 def _sharding(spec: PartitionSpec, avals: Sequence[ShapedArray]) -> Any:
