@@ -1,9 +1,10 @@
 """Checks and times the contestants of one case."""
 
 import dataclasses
+import mmap
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-OURS, JAX = "jaxscatter", "jax"
-_PAUSE = 0.03  # PyTorch's and onnxruntime's threads spin after a call
+OURS, JAX, TORCH = "jaxscatter", "jax", "torch"
+_PAUSE = 0.02  # PyTorch's and onnxruntime's threads spin after a call
 _SHORTEST_SAMPLE = 0.02
+_FAR_BEHIND = 2
+_CHUNK = 1 << 16
 
 
 @dataclasses.dataclass
@@ -24,11 +27,16 @@ class Case:
       contestants: by name. "torch/index_add" is one of several spellings by the peer "torch".
       traffic: the bytes that must be read or written at least once.
       tolerance: the error allowed between contestants, relative to the largest result.
+      reference: the right result, where no peer can be trusted to give it.
     """
 
     contestants: dict[str, Callable[[], Any]]
     traffic: int = 0
     tolerance: float = 1e-3
+    reference: Callable[[], Any] | None = None
+
+
+Cases = Iterator[tuple[str, Callable[[], Case]]]
 
 
 def jitted(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
@@ -37,57 +45,108 @@ def jitted(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
 
 
 def tensor(array: np.ndarray) -> torch.Tensor:
-    """Indices become int64, which PyTorch prefers."""
     if array.dtype == jnp.bfloat16:
-        return torch.tensor(array.astype(np.float32)).bfloat16()
+        return torch.tensor(array.view(np.int16)).view(torch.bfloat16)
     return torch.tensor(array)
 
 
-def _as_numbers(result: Any) -> list[np.ndarray]:
-    leaves = jax.tree.leaves(result)
-    leaves = [x.detach().double() if isinstance(x, torch.Tensor) else x for x in leaves]
-    return [np.nan_to_num(np.asarray(x, np.float32), posinf=0, neginf=0) for x in leaves]
+def with_backward(function: Callable[..., Any], varied: int = 1) -> Callable[..., Any]:
+    """Takes the cotangent, the arguments that are `varied`, and then the rest."""
+
+    def run(cotangent: Any, *arguments: Any) -> Any:
+        result, pull = jax.vjp(lambda *xs: function(*xs, *arguments[varied:]), *arguments[:varied])
+        return result, pull(cotangent)
+
+    return run
 
 
-def disagreeing(case: Case) -> list[str]:
-    """The peers whose result differs from ours."""
-    ours = _as_numbers(case.contestants[OURS]())
+def torch_with_backward(
+    function: Callable[..., Any], cotangent: Any, *xs: Any
+) -> Callable[[], Any]:
+    cotangent, xs = cotangent.detach(), [x.detach().requires_grad_() for x in xs]
+
+    def run() -> Any:
+        result = function(*xs)
+        return result, torch.autograd.grad(result, xs, cotangent.view_as(result))
+
+    return run
+
+
+def _flat(result: Any) -> list[np.ndarray]:
+    def to_numpy(x: Any) -> np.ndarray:
+        if not isinstance(x, torch.Tensor):
+            return np.asarray(x)
+        if x.dtype == torch.bfloat16:
+            return x.detach().view(torch.int16).numpy().view(jnp.bfloat16)
+        return x.detach().numpy()
+
+    return [to_numpy(x).ravel() for x in jax.tree.leaves(result)]
+
+
+def _agree(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> bool:
+    """Compares a chunk at a time, which keeps temporaries in the cache."""
+    error = scale = np.float32(0)
+    for start in range(0, len(ours), _CHUNK):
+        a, b = (x[start : start + _CHUNK].astype(np.float32, copy=False) for x in (ours, theirs))
+        if not np.isfinite(a).all():  # empty segments
+            a, b = a[(kept := (a != b) | np.isfinite(a))], b[kept]
+        error = np.maximum(error, abs(a - b).max(initial=0))
+        scale = np.maximum(scale, abs(b).max(initial=0))
+    return len(ours) == len(theirs) and np.isfinite(error) and error <= tolerance * scale
+
+
+def check(case: Case) -> tuple[list[str], int]:
+    """The peers whose result differs from ours, and that result's bytes. Raises if ours is wrong."""
+    ours = _flat(case.contestants[OURS]())
 
     def agrees(run: Callable[[], Any]) -> bool:
-        return all(
-            np.abs(mine - theirs.reshape(mine.shape)).max() <= case.tolerance * np.abs(mine).max()
-            for mine, theirs in zip(ours, _as_numbers(run()), strict=True)
-        )
+        return all(_agree(*pair, case.tolerance) for pair in zip(ours, _flat(run()), strict=True))
 
-    return [name for name, run in case.contestants.items() if not agrees(run)]
+    peers = {name: run for name, run in case.contestants.items() if name != OURS}
+    differing = [name for name, run in peers.items() if not agrees(run)]
+    if not (agrees(case.reference) if case.reference else len(differing) < len(peers)):
+        raise AssertionError("Nothing confirms jaxscatter's result.")
+    return differing, sum(x.nbytes for x in ours)
 
 
-def _seconds(run: Callable[[], Any], calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
+def _seconds(run: Callable[[], Any]) -> float:
+    """The mean over enough calls to be measured."""
+    calls, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < _SHORTEST_SAMPLE:
         run()
-    return (time.perf_counter() - start) / calls
+        calls += 1
+    return elapsed / calls
 
 
 def measure(case: Case, rounds: int) -> dict[str, float]:
-    """Each peer's median seconds in its fastest spelling. Contestants take turns."""
-    calls = {
-        name: max(1, int(_SHORTEST_SAMPLE / _seconds(run, 1)))
-        for name, run in case.contestants.items()
-    }
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, run in case.contestants.items():
+    """Each peer's median seconds in its fastest spelling. Contestants take turns.
+
+    A spelling that is far behind the fastest peer after two rounds keeps the better of those two.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in case.contestants}
+    running = list(samples)
+    for number in range(rounds):
+        for name in running:
             time.sleep(_PAUSE)
-            samples[name].append(_seconds(run, calls[name]))
+            samples[name].append(_seconds(case.contestants[name]))
+        if number == 1:
+            limit = _FAR_BEHIND * min(min(samples[name]) for name in running if name != OURS)
+            running = [name for name in running if name == OURS or min(samples[name]) < limit]
     best: dict[str, float] = {}
     for name, times in samples.items():
         peer = name.partition("/")[0]
-        best[peer] = min(statistics.median(times), best.get(peer, np.inf))
+        best[peer] = min(statistics.median_low(times), best.get(peer, np.inf))
     return best
 
 
-def bandwidth() -> float:
-    """Bytes a second when every core reads 512 MB."""
+def bandwidths() -> tuple[float, float]:
+    """Bytes a second when every core reads 512 MB, and when they write it to new huge pages."""
     array = torch.ones(1 << 27)
-    return array.nbytes / min(_seconds(array.sum, 1) for _ in range(7))
+
+    def fill_new_pages() -> None:
+        pages = mmap.mmap(-1, array.nbytes, mmap.MAP_PRIVATE)
+        pages.madvise(mmap.MADV_HUGEPAGE)
+        torch.frombuffer(pages, dtype=array.dtype).fill_(1)
+
+    read, write = (min(_seconds(run) for _ in range(7)) for run in (array.sum, fill_new_pages))
+    return array.nbytes / read, array.nbytes / write

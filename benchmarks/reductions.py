@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import torch
 
 import jaxscatter as js
-from benchmarks.harness import JAX, OURS, Case, jitted, tensor
+from benchmarks.harness import Case, Cases, tensor
 from benchmarks.inputs import Inputs
-from benchmarks.kernels import Cases, torch_with_backward, with_backward
+from benchmarks.peers import contest
 
 
 class Recipes:
@@ -63,7 +63,7 @@ def jax_recipes(ids: jax.Array, length: int) -> Recipes:
     return Recipes(jnp, reduce, ids, jax.lax.stop_gradient)
 
 
-def _torch_recipes(ids: torch.Tensor, length: int, by_rows: bool) -> Recipes:
+def torch_recipes(ids: torch.Tensor, length: int, by_rows: bool) -> Recipes:
     starts = {"sum": 0, "prod": 1, "max": -torch.inf, "min": 2**31 - 1, "update": 0}
 
     def reduce(x: torch.Tensor, name: str) -> torch.Tensor:
@@ -88,35 +88,30 @@ def _statistic(inputs: Inputs, name: str, sizes: tuple[int, ...], backward: bool
             return js.scatter_slices(jnp.zeros((length, width)), ids, x)
         return getattr(js, f"segment_{name}")(x, ids, length)
 
-    functions = {OURS: ours, JAX: lambda x, ids: getattr(jax_recipes(ids, length), name)(x)}
+    def builtin(x: jax.Array, ids: jax.Array) -> jax.Array:
+        return getattr(jax_recipes(ids, length), name)(x)
+
+    spellings = {"scatter": False} | ({} if name in ("max", "prod", "argmax") else {"index": True})
+    if name == "update" and backward:  # PyTorch gives gradient to updates that were overwritten
+        spellings = {}
     in_torch = {
-        f"torch/{by_rows}": getattr(_torch_recipes(tensor(ids).long(), length, by_rows), name)
-        for by_rows in ((False,) if name in ("max", "prod", "argmax") else (False, True))
+        spelling: getattr(torch_recipes(tensor(ids).long(), length, by_rows), name)
+        for spelling, by_rows in spellings.items()
     }
     rows = count if name == "softmax" else length
     traffic = (x.nbytes + 4 * rows * width + ids.nbytes) * (1 + backward)
-    if name == "update":
-        traffic = 8 * length * width + ids.nbytes
-    if not backward:
-        contestants = {peer: jitted(function, x, ids) for peer, function in functions.items()}
-        t = tensor(x)
-        return Case(contestants | {peer: partial(f, t) for peer, f in in_torch.items()}, traffic)
-
-    cotangent = inputs.values((rows, width))
-    if name == "prod":  # JAX has no derivative for it
-        del functions[JAX]
-    contestants = {
-        peer: jitted(with_backward(f), cotangent, x, ids) for peer, f in functions.items()
-    }
-    contestants |= {peer: torch_with_backward(f, cotangent, x) for peer, f in in_torch.items()}
-    return Case(contestants, traffic)
+    if name == "update":  # only the winners need be read
+        traffic -= x.nbytes - 4 * rows * width
+    cotangent = inputs.values((rows, width)) if backward else None
+    has_builtin = not (name == "prod" and backward)
+    return contest(ours, builtin if has_builtin else None, in_torch, (x, ids), traffic, cotangent)
 
 
 def reductions(inputs: Inputs) -> Cases:
     for name in ("mean", "max", "argmax", "prod", "std", "update", "softmax", "logsumexp"):
         width = 8 if name in ("softmax", "logsumexp") else 64
-        sizes = inputs.vary(int(1_000_000 * inputs.scale), width, 100_000)
+        sizes = inputs.vary(1_000_000, width, 100_000)
         where = "{}x{} / {}".format(*sizes)
         yield f"{name} {where}", partial(_statistic, inputs, name, sizes, False)
-        if name not in ("argmax", "update"):  # PyTorch's gradient of an update is wrong
+        if name != "argmax":
             yield f"{name}+backward {where}", partial(_statistic, inputs, name, sizes, True)
