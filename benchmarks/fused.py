@@ -90,6 +90,7 @@ def _case(inputs: Inputs, sizes: tuple[int, ...], prepared: bool, backward: bool
 def fused(inputs: Inputs) -> Cases:
     for row, prepared, backward in itertools.product([(64,), (16,), (8, 8)], *[(False, True)] * 2):
         sizes = inputs.vary(1_000_000, *row, 100_000)
-        where = f"{'x'.join(map(str, sizes[:-1]))} / {sizes[-1]}, {'Segments' if prepared else 'raw ids'}"
+        where = f"{'x'.join(map(str, sizes[:-1]))} / {sizes[-1]}"
+        where += ", Segments" if prepared else ", raw ids"
         build = partial(_case, inputs, sizes, prepared, backward)
         yield f"gather_reduce{'+backward' * backward} {where}", build

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 OURS, JAX, TORCH = "jaxscatter", "jax", "torch"
-_PAUSE = 0.02  # PyTorch's and onnxruntime's threads spin after a call
+_PAUSE = 0.01
 _SHORTEST_SAMPLE = 0.02
 _FAR_BEHIND = 2
 _CHUNK = 1 << 16
@@ -96,7 +96,7 @@ def _agree(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> bool:
 
 
 def check(case: Case) -> tuple[list[str], int]:
-    """The peers whose result differs from ours, and that result's bytes. Raises if ours is wrong."""
+    """The peers whose result differs from ours, and its bytes. Raises if ours is wrong."""
     ours = _flat(case.contestants[OURS]())
 
     def agrees(run: Callable[[], Any]) -> bool:
@@ -107,6 +107,15 @@ def check(case: Case) -> tuple[list[str], int]:
     if not (agrees(case.reference) if case.reference else len(differing) < len(peers)):
         raise AssertionError("Nothing confirms jaxscatter's result.")
     return differing, sum(x.nbytes for x in ours)
+
+
+def _wait_until_idle() -> None:
+    """PyTorch's and onnxruntime's threads spin after a call, and would slow the next contestant."""
+    busy = _PAUSE
+    while busy > _PAUSE / 10:
+        start = time.process_time()
+        time.sleep(_PAUSE)
+        busy = time.process_time() - start
 
 
 def _seconds(run: Callable[[], Any]) -> float:
@@ -127,7 +136,7 @@ def measure(case: Case, rounds: int) -> dict[str, float]:
     running = list(samples)
     for number in range(rounds):
         for name in running:
-            time.sleep(_PAUSE)
+            _wait_until_idle()
             samples[name].append(_seconds(case.contestants[name]))
         if number == 1:
             limit = _FAR_BEHIND * min(min(samples[name]) for name in running if name != OURS)

@@ -86,7 +86,7 @@ def summary(groups: Groups) -> str:
 
 
 def chart(groups: Groups, title: str, path: pathlib.Path) -> None:
-    """Each family's times relative to ours: a dot for each case, and a mark at the geometric mean."""
+    """Each family's times over ours: a dot for each case, and a mark at the geometric mean."""
     figure = matplotlib.figure.Figure((9, 1.3 + 0.62 * len(groups)), layout="constrained")
     axes = figure.subplots()
     series = [

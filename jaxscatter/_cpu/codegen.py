@@ -1,6 +1,7 @@
 """Emits the operations that specialise one of `loops` to a `Kernel`, as an LLVM module."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 from llvmlite import ir
 
 from jaxscatter._cpu.arithmetic import WORD, Arithmetic, declare
-from jaxscatter._cpu.formats import BUFFER, SLAB
+from jaxscatter._cpu.formats import BATCH, BUFFER, SLAB
 from jaxscatter._cpu.kernel import Access, Kernel
 from jaxscatter._dtypes import arithmetic_dtype
 
@@ -18,6 +19,8 @@ _BYTE, _INT32 = ir.IntType(8), ir.IntType(32)
 _CACHE_LINE = 64
 _PREFETCH_BYTES = 512  # on longer rows the hardware takes over
 _RUNS_AHEAD = 8
+_GOLDEN_RATIO = 0x9E3779B1  # of 2**32: multiplying by it spreads neighbours evenly
+_SCREENED_LANES = 16
 
 # The new elements of the outputs, from where they lie in the row.
 Chunk = Callable[[Arithmetic, ir.Value], Sequence[ir.Value]]
@@ -25,11 +28,7 @@ Chunk = Callable[[Arithmetic, ir.Value], Sequence[ir.Value]]
 
 def loop_names(kernel: Kernel) -> tuple[str, ...]:
     """The functions of `loops` that the kernel's module must be linked with."""
-    return ("owned", "locate", "candidates", "owner_of") if kernel.owned else ("direct", "locate")
-
-
-def _owner_of(module: ir.Module) -> ir.Value:
-    return declare(module, "owner_of", [POINTER(None), WORD(0)]).ptrtoint(WORD)
+    return "owned" if kernel.owned else "direct", "locate"
 
 
 def emit(kernel: Kernel) -> str:
@@ -52,12 +51,16 @@ def emit(kernel: Kernel) -> str:
         define(reader)
     define(_Operation.miss)
     find, apply, prefetch = map(define, (_Operation.find, _Operation.apply, _Operation.prefetch))
+    lookahead = WORD(kernel.lookahead)
     if kernel.owned:
         ring = builder.alloca(WORD, 2 * kernel.lookahead)
-        operations = [ring, find, apply, prefetch, define(_Operation.screen), _owner_of(module)]
+        screen, owner_of = define(_Operation.screen), define(_Operation.owner_of)
+        arguments = [slab, ring, find, apply, prefetch, screen, owner_of, lookahead]
     else:
-        operations = [find, define(_Operation.visit), prefetch, define(_Operation.prefetch_run)]
-    arguments = [slab, *operations, WORD(kernel.lookahead)]
+        visit, prefetch_run = define(_Operation.visit), define(_Operation.prefetch_run)
+        unrolls = kernel.width == 1 and kernel.body and not kernel.lookahead
+        batch = define(_Operation.visit_batch) if unrolls else WORD(0)
+        arguments = [slab, find, visit, prefetch, prefetch_run, lookahead, batch]
     builder.ret(builder.call(declare(module, loop_names(kernel)[0], arguments), arguments))
     return str(module)
 
@@ -81,16 +84,40 @@ class _Operation:
     def find(self) -> ir.Value | None:
         return self._locate(0) if self.kernel.indices else None
 
+    def owner_of(self) -> ir.Value:
+        owners = self._owners(self._vector([self.position], _INT32))
+        return self.builder.zext(self.builder.extract_element(owners, WORD(0)), WORD)
+
     def screen(self) -> ir.Value:
-        owner = self.position
-        return self._call("candidates", owner, *self._index_reader(0), _owner_of(self.module))
+        """A bit for each of the next 64 values that is this owner's, or not plainly in range."""
+        builder, first, bits = self.builder, self.counters[2], WORD(0)
+        index_type = WORD if self.kernel.indices[0].dtype.itemsize > 4 else _INT32
+        owner = self._vector([self.position] * _SCREENED_LANES, _INT32)
+        for start in range(0, 64, _SCREENED_LANES):
+            position, wanted = ir.Constant(owner.type, None), []
+            for axis in range(self.kernel.coordinates):
+                reads = []
+                for lane in range(start, start + _SCREENED_LANES):
+                    self.counters[2] = builder.add(first, WORD(lane))
+                    reads.append(self._call("read_index", WORD(axis)))
+                sizes = [self._word(SLAB.sizes + axis)] * _SCREENED_LANES
+                pair = self._vector(reads, index_type), self._vector(sizes, index_type)
+                wanted.append(builder.icmp_unsigned(">=", *pair))
+                if index_type is _INT32:  # a negative index can pass for one into a very long axis
+                    wanted.append(builder.icmp_signed("<", pair[0], ir.Constant(owner.type, None)))
+                index, size = (builder.trunc(x, owner.type) for x in pair)
+                position = builder.add(builder.mul(position, size), index)
+            wanted.append(builder.icmp_unsigned("==", self._owners(position), owner))
+            mask = builder.bitcast(functools.reduce(builder.or_, wanted), ir.IntType(_SCREENED_LANES))
+            bits = builder.or_(bits, builder.shl(builder.zext(mask, WORD), WORD(start)))
+        return bits
 
     def apply(self) -> None:
         if self.kernel.body is None:
             return
         if len(self.kernel.indices) > 1:
             self.source = self._locate(1)
-            self._miss_if_negative(self.source, WORD(0))
+            self._miss_if_negative(self.source)
         operands = self.kernel.operands
         dtypes = [access.dtype for access in operands]
         if sums := operands[0].repeats:
@@ -112,6 +139,7 @@ class _Operation:
             (self._sum_piece if sums else self._write_piece)(chunk)
 
     def miss(self) -> None:
+        self.builder.store(WORD(1), self._word_address(SLAB.lost))
         if not self.kernel.fills:
             return
         fill, output = self._word_address(SLAB.fill), self.kernel.operands[0]
@@ -125,11 +153,34 @@ class _Operation:
             else:
                 self._write_piece(chunk)
 
-    def visit(self) -> ir.Value:
-        """Applies one value, and returns whether its index was out of range instead."""
+    def visit(self) -> None:
         position = self._call("find", WORD(0))
-        self._miss_if_negative(position, WORD(1))
-        return self._call("apply", position)
+        self._miss_if_negative(position)
+        self._call("apply", position)
+
+    def visit_batch(self) -> None:
+        """A run of equal indices is located once, so that LLVM keeps its total in a register."""
+        builder, output, first = self.builder, self.kernel.operands[0], self.counters[2]
+
+        def each(name: str, position: ir.Value) -> list[ir.Value]:
+            results = []
+            for offset in range(BATCH):
+                self.counters[2] = builder.add(first, WORD(offset))
+                results.append(self._call(name, position))
+            self.counters[2] = first
+            return results
+
+        if output.side == "table" and output.inner_step == 0 and self.kernel.coordinates == 1:
+            indices = each("read_index", WORD(0))
+            element = ir.IntType(8 * self.kernel.indices[0].dtype.itemsize)
+            pair = self._vector(indices, element), self._vector(indices[:1] * BATCH, element)
+            differing = builder.bitcast(builder.icmp_signed("!=", *pair), ir.IntType(BATCH))
+            with builder.if_then(builder.icmp_signed("==", differing, differing.type(0))):
+                position = self._call("find", WORD(0))
+                with builder.if_then(builder.icmp_signed(">=", position, WORD(0))):
+                    each("apply", position)
+                    builder.ret(WORD(0))
+        each("visit", WORD(0))
 
     def prefetch(self) -> None:
         builder = self.builder
@@ -157,6 +208,20 @@ class _Operation:
                 length = builder.mul(self._word(count), self._field(number, step))
                 self._prefetch_lines(self._address(number), length)
 
+    def _vector(self, words: Sequence[ir.Value], element: ir.Type) -> ir.Value:
+        vector = ir.Constant(ir.VectorType(element, len(words)), None)
+        for lane, word in enumerate(words):
+            vector = self.builder.insert_element(vector, self.builder.trunc(word, element), WORD(lane))
+        return vector
+
+    def _owners(self, positions: ir.Value) -> ir.Value:
+        """Deals blocks of positions to tasks by a hash, which balances sorted and skewed indices."""
+        builder = self.builder
+        words = (self._word(SLAB.owner_shift), WORD(_GOLDEN_RATIO), self._word(SLAB.owners), WORD(16))
+        shift, ratio, owners, half = (self._vector([x] * positions.type.count, _INT32) for x in words)
+        fraction = builder.lshr(builder.mul(builder.lshr(positions, shift), ratio), half)
+        return builder.lshr(builder.mul(fraction, owners), half)
+
     def _read(self, which: int) -> ir.Value:
         builder, dtype = self.builder, self.kernel.indices[which].dtype
         address = self._address(len(self.kernel.operands) + which)
@@ -173,10 +238,10 @@ class _Operation:
         reader = self.module.get_global(("read_index", "read_source")[which])
         return reader.ptrtoint(WORD), WORD(self.kernel.coordinates)
 
-    def _miss_if_negative(self, position: ir.Value, result: ir.Value) -> None:
+    def _miss_if_negative(self, position: ir.Value) -> None:
         with self.builder.if_then(self.builder.icmp_signed("<", position, WORD(0)), likely=False):
             self._call("miss", WORD(0))
-            self.builder.ret(result)
+            self.builder.ret(WORD(0))
 
     def _call(self, name: str, *extra: ir.Value) -> ir.Value:
         arguments = [self.slab, *self.counters, *extra]

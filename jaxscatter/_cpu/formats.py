@@ -10,6 +10,7 @@ from jaxscatter._cpu.abi import words
 
 SLAB_RANK = 5
 MOST_RESULTS = 4
+BATCH = 8  # single elements are visited this many at a time
 
 # `grain` tasks are claimed at a time. A worker's memory is `slab_bytes` and then `tile_bytes`.
 # The nests follow the size of each result.
@@ -30,8 +31,8 @@ AXIS = words("Axis", "size block divisor blocks bounds moves")
 # address is an offset.
 SLAB = words(
     "Slab",
-    "outer middle inner pieces width task mode wrap_negative owners owner_shift fill fill_high "
-    "source_size sizes",
+    "outer middle inner pieces width task lost mode wrap_negative owners owner_shift fill "
+    "fill_high source_size sizes",
 )
 BUFFER = words("SlabBuffer", "address outer middle inner piece position")
 MODE = words("Mode", "drop clip wrap")

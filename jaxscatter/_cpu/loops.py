@@ -9,12 +9,11 @@ from typing import Any
 
 from numba import int64, uint64
 
-from jaxscatter._cpu.formats import MODE, SLAB
+from jaxscatter._cpu.formats import BATCH, MODE, SLAB
 from jaxscatter._cpu.intrinsics import call, lowest_bit, rarely
 
-_GOLDEN_RATIO = 0x9E3779B1  # of 2**32: multiplying by it spreads neighbours evenly
 _SORTED_GAP = 8
-_LOW_HALF = 0xFFFFFFFF
+_NOT_NEGATIVE = 2**63 - 1  # a mask that tells LLVM so, which spares callers a test
 
 
 def locate(
@@ -26,7 +25,7 @@ def locate(
     """
     position = 0
     for axis in range(rank):
-        size = slab[sizes + axis]
+        size = slab[sizes + axis] & _NOT_NEGATIVE
         index = call(read_index, slab, a, b, c, axis)
         if rarely(uint64(index) >= uint64(size)):
             if slab[SLAB.mode] == MODE.wrap:
@@ -38,14 +37,13 @@ def locate(
             if uint64(index) >= uint64(size):
                 return -1
         position = position * size + index
-    return position
+    return position & _NOT_NEGATIVE
 
 
 def direct(
-    slab: Any, find: int, visit: int, prefetch: int, prefetch_run: int, lookahead: int
+    slab: Any, find: int, visit: int, prefetch: int, prefetch_run: int, lookahead: int, batch: int
 ) -> int:
     """Visits every value in order. Returns whether any index was out of range."""
-    lost = 0
     inner = slab[SLAB.inner]
     for a in range(slab[SLAB.outer]):
         for b in range(slab[SLAB.middle]):
@@ -58,37 +56,15 @@ def direct(
             for c in range(helped):
                 later = c + lookahead
                 call(prefetch, slab, a, b, later, call(find, slab, a, b, later, 0))
-                lost |= call(visit, slab, a, b, c, 0)
-            for c in range(helped, inner):
-                lost |= call(visit, slab, a, b, c, 0)
-    return lost
-
-
-def owner_of(slab: Any, position: int) -> int:
-    """Deals blocks of positions to tasks by a hash, which balances sorted and skewed indices."""
-    block = position >> slab[SLAB.owner_shift] & _LOW_HALF
-    return (block * _GOLDEN_RATIO & _LOW_HALF) * (slab[SLAB.owners] & _LOW_HALF) >> 32
-
-
-def candidates(
-    slab: Any, a: int, b: int, first: int, owner: int, read_index: int, rank: int, owner_of: int
-) -> int:
-    """A bit for each of the next 64 values that `owner` has to look at.
-
-    This has no branch, since none could be predicted, and LLVM vectorises it.
-    """
-    bits = 0
-    for offset in range(min(64, slab[SLAB.inner] - first)):
-        position, unusual = 0, False
-        for axis in range(rank):
-            size, index = (
-                slab[SLAB.sizes + axis],
-                call(read_index, slab, a, b, first + offset, axis),
-            )
-            unusual |= uint64(index) >= uint64(size)
-            position = position * size + index
-        bits |= (unusual | (call(owner_of, slab, position) == owner)) << offset
-    return bits
+                call(visit, slab, a, b, c, 0)
+            c = helped
+            while batch and c + BATCH <= inner:
+                call(batch, slab, a, b, c, 0)
+                c += BATCH
+            while c < inner:
+                call(visit, slab, a, b, c, 0)
+                c += 1
+    return slab[SLAB.lost]
 
 
 def owned(
@@ -112,12 +88,13 @@ def owned(
         for b in range(slab[SLAB.middle]):
             queued = 0
             for block in range((slab[SLAB.inner] + 63) >> 6):
-                bits = call(screen, slab, a, b, block << 6, owner)
+                left = slab[SLAB.inner] - (block << 6)
+                bits = call(screen, slab, a, b, block << 6, owner) if left >= 64 else ~(-1 << left)
                 while bits:
                     c = (block << 6) + lowest_bit(bits)
                     bits = int64(uint64(bits) & (uint64(bits) - uint64(1)))
                     position = call(find, slab, a, b, c, 0)
-                    if rarely(position < 0 or call(owner_of, slab, position) != owner):
+                    if rarely(position < 0 or call(owner_of, slab, a, b, c, position) != owner):
                         lost |= position < 0
                         continue
                     call(prefetch, slab, a, b, c, position)

@@ -120,6 +120,8 @@ def table_copies(layout: Layout, itemsize: int) -> int:
     affordable = layout.updates // (UPDATES_PER_COPY * layout.positions)
     if lane_bytes >= 4 * LINE * layout.positions:  # long rows are applied as fast as they merge
         affordable = max(affordable // 4, min(affordable, 2))
+    elif lane_bytes < LINE * layout.positions and layout.updates >= layout.positions:
+        affordable = max(affordable, 2)  # on short rows, finding one's own updates costs more
     limit = min(
         MOST_COPIES // outer_lanes,
         affordable,
@@ -137,7 +139,8 @@ def plan_copies(call: Call, copies: int) -> Plan:
     tasks.cut(longest, -(-longest.size // copies))
     longest.jumps[table] = table.nbytes
     stacked = dataclasses.replace(table, shape=(copies, *table.shape))
-    return tasks.plan([stacked], [space.visit(**space.prefetching()), *space.marks(table)])
+    options = space.share_positions(tasks, space.value_bytes // TASK_BYTES) or space.prefetching()
+    return tasks.plan([stacked], [space.visit(**options), *space.marks(table)])
 
 
 def plan_scatter(
@@ -169,13 +172,9 @@ def plan_scatter(
         granule = ROW_BLOCK_BYTES if space.row_rank else 2 * LINE
         granules = [-(-granule // axis.step(first)) for axis in space.inner]
         tasks.split(space.inner, min(work, thread_count()), granules)
+        if options := space.share_positions(tasks, work):
+            return tasks.plan(call.results, [space.visit(**options), *space.marks(first)]), False
         options = space.prefetching()
-        owners = min(work, thread_count()) // tasks.count
-        owners = min(owners, _OWNERS_PER_LINE * -(-space.row_bytes // LINE))
-        if owners > 1 and (space.row_bytes >= LINE or space.table_bytes > CACHED_BYTES):
-            tasks.share(owners)
-            nests = [space.visit(**space.owning(owners)), *space.marks(first)]
-            return tasks.plan(call.results, nests), False
     loads = [space.copy(table, start) for table, start in old.items()]
     return tasks.plan(call.results, [*loads, space.visit(**options), *space.marks(first)]), bool(
         old
@@ -212,6 +211,8 @@ class _Tasks:
             ways = -(-wanted // self.count)
             if ways > 1:
                 self.cut(axis, -(-axis.size // (ways * granule)) * granule)
+                if axis.block > granule:  # what is missing is only rounding
+                    break
 
     def plan(self, results: Sequence[Buffer], nests: Sequence[Nest]) -> Plan:
         # Long batches keep two threads from faulting in the same huge page.
@@ -337,7 +338,13 @@ class _Space:
             return {}
         return {"lookahead": self._lookahead, "prefetch": self._rows_of(tables)}
 
-    def owning(self, owners: int) -> dict[str, Any]:
+    def share_positions(self, tasks: _Tasks, work: int) -> dict[str, Any]:
+        """Gives threads that are still idle a share of the positions, if that pays."""
+        owners = min(work, thread_count()) // tasks.count
+        owners = min(owners, _OWNERS_PER_LINE * -(-self.row_bytes // LINE))
+        if owners < 2 or (self.row_bytes < LINE and self.table_bytes <= CACHED_BYTES):
+            return {}
+        tasks.share(owners)
         position_bytes = max(1, self.position.step(self.tables[0]))
         # The hardware sees short rows of values as a stream.
         rows = [x for x in self.streams if any(abs(axis.step(x)) >= LINE for axis in self.updates)]
@@ -365,4 +372,5 @@ class _Space:
 
     @property
     def _lookahead(self) -> int:
+        if "LA" in os.environ: return int(os.environ["LA"])
         return 128 if self.row_bytes < LINE else 32 if self.row_bytes <= 4 * LINE else 8

@@ -179,7 +179,7 @@ def _ranges(
     even = (np.arange(by_table + 1) * (layout.positions / by_table)).round().astype(ids.dtype)
     quantiles = ids[np.arange(by_updates) * (len(ids) // by_updates)]
     cuts = jnp.sort(jnp.append(even, jnp.clip(quantiles, 0, layout.positions)))
-    firsts = jnp.searchsorted(ids, cuts, method="scan_unrolled")
+    firsts = jnp.searchsorted(ids, cuts)
     return cuts.astype(np.int64), firsts.astype(np.int64)
 
 

@@ -10,7 +10,6 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jaxscatter._cpu import abi
-from jaxscatter._cpu.schedule import CACHED_BYTES, SHARED_CACHE_BYTES
 from jaxscatter._dtypes import is_narrow_float, kind
 from jaxscatter._layout import Indexing, Layout
 from jaxscatter._lowering import origins
@@ -18,8 +17,6 @@ from jaxscatter._lowering import origins
 # Below these element counts a kernel saves less than it costs to compile and to lose fusion.
 SMALLEST_NATIVE_WORK = 1 << 15
 SMALLEST_NATIVE_COPY = 1 << 20
-_LONG_ROW_BYTES = 256
-_FRESH_RESULT_BYTES = 32 << 20  # from here malloc always maps new pages, and huge ones pay
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,21 +53,7 @@ def choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any = None) -> T
         math.prod(layout.values) >= SMALLEST_NATIVE_WORK
         or (table is not None and _is_slow_in_xla(table, ctx.avals_in[0]))
     )
-    if table is None and len(ctx.avals_in) == 2 and _is_cached_read(layout, ctx.avals_in[0]):
-        native = False
     return Target(native, ordered=not elsewhere, has_float64=has_float64)
-
-
-def _is_cached_read(layout: Layout, table: Any) -> bool:
-    """Whether XLA's gather is as fast: it vectorises tuples, and copies long rows at the floor."""
-    if not layout.is_static:
-        return False
-    itemsize = table.dtype.itemsize
-    table_bytes, result_bytes = table.size * itemsize, math.prod(layout.values) * itemsize
-    if not layout.inner:
-        return len(layout.sizes) > 1 and max(table_bytes, result_bytes) <= SHARED_CACHE_BYTES
-    long_rows = layout.indices[-1] == 1 and layout.values[-1] * itemsize >= _LONG_ROW_BYTES
-    return long_rows and table_bytes <= CACHED_BYTES and result_bytes < _FRESH_RESULT_BYTES
 
 
 def _is_slow_in_xla(table: Any, aval: Any) -> bool:
