@@ -50,7 +50,7 @@ def _schedules(plans):
             "many tasks": plan.tasks > 1,
             "tiles": plan.tile_bytes,
             "copies": any(any(axis.jumps.values()) for axis in axes),
-            "owners": any(kernel.owned for kernel in kernels),
+            "owners": any(kernel.loop == "owned" for kernel in kernels),
             "rows": any(kernel.width != 1 and kernel.coordinates for kernel in kernels),
             "prefetching": any(kernel.lookahead for kernel in kernels),
         }

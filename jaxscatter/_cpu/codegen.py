@@ -16,11 +16,13 @@ from jaxscatter._dtypes import arithmetic_dtype
 ENTRY = "entry"
 POINTER = ir.PointerType()
 _BYTE, _INT32 = ir.IntType(8), ir.IntType(32)
+_ZERO = WORD(0)
 _CACHE_LINE = 64
 _PREFETCH_BYTES = 512  # on longer rows the hardware takes over
 _RUNS_AHEAD = 8
 _GOLDEN_RATIO = 0x9E3779B1  # of 2**32: multiplying by it spreads neighbours evenly
 _SCREENED_LANES = 16
+_HELD_WORDS = 128  # after the private slab, for the longest row that a kernel holds
 
 # The new elements of the outputs, from where they lie in the row.
 Chunk = Callable[[Arithmetic, ir.Value], Sequence[ir.Value]]
@@ -28,7 +30,11 @@ Chunk = Callable[[Arithmetic, ir.Value], Sequence[ir.Value]]
 
 def loop_names(kernel: Kernel) -> tuple[str, ...]:
     """The functions of `loops` that the kernel's module must be linked with."""
-    return "owned" if kernel.owned else "direct", "locate"
+    return kernel.loop, "locate"
+
+
+def _slab_words(kernel: Kernel) -> int:
+    return SLAB.sizes + kernel.coordinates + len(BUFFER) * len(kernel.buffers)
 
 
 def emit(kernel: Kernel) -> str:
@@ -43,8 +49,9 @@ def emit(kernel: Kernel) -> str:
     entry = ir.Function(module, ir.FunctionType(WORD, [POINTER]), ENTRY)
     builder = ir.IRBuilder(entry.append_basic_block())
     # In a private copy the slab's words cannot alias the output, so they stay in registers.
-    words = ir.ArrayType(WORD, SLAB.sizes + kernel.coordinates + len(BUFFER) * len(kernel.buffers))
-    slab = builder.alloca(words)
+    words = ir.ArrayType(WORD, _slab_words(kernel))
+    slab = builder.alloca(ir.ArrayType(WORD, words.count + _HELD_WORDS * kernel.holds))
+    slab.type = POINTER  # llvmlite would insist on the array's own type
     builder.store(builder.load(entry.args[0], typ=words), slab)
 
     for reader in (_Operation.read_index, _Operation.read_source)[: len(kernel.indices)]:
@@ -52,16 +59,24 @@ def emit(kernel: Kernel) -> str:
     define(_Operation.miss)
     find, apply, prefetch = map(define, (_Operation.find, _Operation.apply, _Operation.prefetch))
     lookahead = WORD(kernel.lookahead)
-    if kernel.owned:
+    if kernel.loop == "bounds":
+        signed = WORD(int(kernel.indices[0].dtype.kind == "i"))
+        arguments = [slab, module.get_global("read_index").ptrtoint(WORD), signed]
+    elif kernel.loop == "owned":
         ring = builder.alloca(WORD, 2 * kernel.lookahead)
         screen, owner_of = define(_Operation.screen), define(_Operation.owner_of)
         arguments = [slab, ring, find, apply, prefetch, screen, owner_of, lookahead]
     else:
         visit, prefetch_run = define(_Operation.visit), define(_Operation.prefetch_run)
         unrolls = kernel.width == 1 and kernel.body and not kernel.lookahead
-        batch = define(_Operation.visit_batch) if unrolls else WORD(0)
+        batch = WORD(0)
+        if kernel.holds:
+            define(_Operation.apply_held)
+            batch = define(_Operation.visit_run)
+        elif unrolls:
+            batch = define(_Operation.visit_batch)
         arguments = [slab, find, visit, prefetch, prefetch_run, lookahead, batch]
-    builder.ret(builder.call(declare(module, loop_names(kernel)[0], arguments), arguments))
+    builder.ret(builder.call(declare(module, kernel.loop, arguments), arguments))
     return str(module)
 
 
@@ -74,6 +89,7 @@ class _Operation:
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.slab, *self.counters, self.position = function.args
         self.piece = self.source = WORD(0)
+        self.held = False
 
     def read_index(self) -> ir.Value:
         return self._read(0)
@@ -108,7 +124,9 @@ class _Operation:
                 index, size = (builder.trunc(x, owner.type) for x in pair)
                 position = builder.add(builder.mul(position, size), index)
             wanted.append(builder.icmp_unsigned("==", self._owners(position), owner))
-            mask = builder.bitcast(functools.reduce(builder.or_, wanted), ir.IntType(_SCREENED_LANES))
+            mask = builder.bitcast(
+                functools.reduce(builder.or_, wanted), ir.IntType(_SCREENED_LANES)
+            )
             bits = builder.or_(bits, builder.shl(builder.zext(mask, WORD), WORD(start)))
         return bits
 
@@ -138,6 +156,10 @@ class _Operation:
         with self._each_piece():
             (self._sum_piece if sums else self._write_piece)(chunk)
 
+    def apply_held(self) -> None:
+        self.held = True
+        self.apply()
+
     def miss(self) -> None:
         self.builder.store(WORD(1), self._word_address(SLAB.lost))
         if not self.kernel.fills:
@@ -158,7 +180,7 @@ class _Operation:
         self._miss_if_negative(position)
         self._call("apply", position)
 
-    def visit_batch(self) -> None:
+    def visit_batch(self) -> ir.Value:
         """A run of equal indices is located once, so that LLVM keeps its total in a register."""
         builder, output, first = self.builder, self.kernel.operands[0], self.counters[2]
 
@@ -179,8 +201,41 @@ class _Operation:
                 position = self._call("find", WORD(0))
                 with builder.if_then(builder.icmp_signed(">=", position, WORD(0))):
                     each("apply", position)
-                    builder.ret(WORD(0))
+                    builder.ret(builder.add(first, WORD(BATCH)))
         each("visit", WORD(0))
+        return builder.add(first, WORD(BATCH))
+
+    def visit_run(self) -> ir.Value:
+        builder, first, stop = self.builder, self.counters[2], self.position
+        self.position = self._call("find", WORD(0))
+        self._miss_if_negative(self.position, builder.add(first, WORD(1)))
+        index = self._call("read_index", WORD(0))
+        self._move_row(to_held=True)
+
+        before, (loop, test, after) = (
+            builder.block,
+            (builder.append_basic_block() for _ in range(3)),
+        )
+        builder.branch(loop)
+        builder.position_at_end(loop)
+        current = builder.phi(WORD)
+        current.add_incoming(first, before)
+        self.counters[2] = builder.add(current, WORD(self.kernel.lookahead))
+        self._call("prefetch", self.position)
+        self.counters[2] = current
+        self._call("apply_held", self.position)
+        self.counters[2] = following = builder.add(current, WORD(1))
+        builder.cbranch(builder.icmp_signed("<", following, stop), test, after)
+        builder.position_at_end(test)
+        current.add_incoming(following, test)
+        builder.cbranch(
+            builder.icmp_signed("==", self._call("read_index", WORD(0)), index), loop, after
+        )
+        builder.position_at_end(after)
+
+        self.counters[2] = first
+        self._move_row(to_held=False)
+        return following
 
     def prefetch(self) -> None:
         builder = self.builder
@@ -195,7 +250,7 @@ class _Operation:
             length = builder.add(length, builder.mul(earlier, self._field(number, BUFFER.piece)))
             short = builder.icmp_signed("<", length, WORD(_PREFETCH_BYTES))
             length = builder.select(short, length, WORD(_PREFETCH_BYTES))
-            self._prefetch_lines(self._address(number), length)
+            self._prefetch_lines(self._address(number), length, reused=access.side != "values")
 
     def prefetch_run(self) -> None:
         builder, middle = self.builder, self.counters[1]
@@ -211,14 +266,23 @@ class _Operation:
     def _vector(self, words: Sequence[ir.Value], element: ir.Type) -> ir.Value:
         vector = ir.Constant(ir.VectorType(element, len(words)), None)
         for lane, word in enumerate(words):
-            vector = self.builder.insert_element(vector, self.builder.trunc(word, element), WORD(lane))
+            vector = self.builder.insert_element(
+                vector, self.builder.trunc(word, element), WORD(lane)
+            )
         return vector
 
     def _owners(self, positions: ir.Value) -> ir.Value:
-        """Deals blocks of positions to tasks by a hash, which balances sorted and skewed indices."""
+        """Deals out blocks of positions by a hash, which balances sorted and skewed indices."""
         builder = self.builder
-        words = (self._word(SLAB.owner_shift), WORD(_GOLDEN_RATIO), self._word(SLAB.owners), WORD(16))
-        shift, ratio, owners, half = (self._vector([x] * positions.type.count, _INT32) for x in words)
+        words = (
+            self._word(SLAB.position_shift),
+            WORD(_GOLDEN_RATIO),
+            self._word(SLAB.owners),
+            WORD(16),
+        )
+        shift, ratio, owners, half = (
+            self._vector([x] * positions.type.count, _INT32) for x in words
+        )
         fraction = builder.lshr(builder.mul(builder.lshr(positions, shift), ratio), half)
         return builder.lshr(builder.mul(fraction, owners), half)
 
@@ -238,10 +302,10 @@ class _Operation:
         reader = self.module.get_global(("read_index", "read_source")[which])
         return reader.ptrtoint(WORD), WORD(self.kernel.coordinates)
 
-    def _miss_if_negative(self, position: ir.Value) -> None:
+    def _miss_if_negative(self, position: ir.Value, result: ir.Value = _ZERO) -> None:
         with self.builder.if_then(self.builder.icmp_signed("<", position, WORD(0)), likely=False):
             self._call("miss", WORD(0))
-            self.builder.ret(WORD(0))
+            self.builder.ret(result)
 
     def _call(self, name: str, *extra: ir.Value) -> ir.Value:
         arguments = [self.slab, *self.counters, *extra]
@@ -277,6 +341,9 @@ class _Operation:
 
     def _address(self, number: int) -> ir.Value:
         """Where the current piece of a buffer's row starts."""
+        if self.held and number == 0:
+            row = self._word_address(_slab_words(self.kernel))
+            return self._offset(row, self.piece, self._field(number, BUFFER.piece))
         address = self.builder.inttoptr(self._field(number, BUFFER.address), POINTER)
         position = {"values": WORD(0), "table": self.position, "source": self.source}
         counts = (*self.counters, self.piece, position[self.kernel.buffers[number].side])
@@ -310,13 +377,13 @@ class _Operation:
         with self._range(self._pieces(), 1) as self.piece:
             yield
 
-    def _prefetch_lines(self, address: ir.Value, length: ir.Value) -> None:
+    def _prefetch_lines(self, address: ir.Value, length: ir.Value, reused: bool = True) -> None:
         builder = self.builder
         last = builder.sub(length, WORD(1))  # an unaligned stretch reaches into one more line
         stop = builder.add(last, WORD(_CACHE_LINE))
         with self._range(stop, _CACHE_LINE) as offset:
             offset = builder.select(builder.icmp_signed("<", offset, last), offset, last)
-            arguments = [self._offset(address, offset, 1), _INT32(0), _INT32(3), _INT32(1)]
+            arguments = [self._offset(address, offset, 1), _INT32(0), _INT32(3 * reused), _INT32(1)]
             intrinsic = declare(self.module, "llvm.prefetch.p0", arguments, ir.VoidType())
             self.builder.call(intrinsic, arguments)
 
@@ -340,6 +407,16 @@ class _Operation:
     def _write_piece(self, chunk: Chunk) -> None:
         for arithmetic, start in self._chunks():
             self._store(chunk(arithmetic, start), start)
+
+    def _move_row(self, to_held: bool) -> None:
+        def chunk(arithmetic: Arithmetic, start: ir.Value) -> Sequence[ir.Value]:
+            self.held = not to_held
+            value = arithmetic.load(self._element(0, start), self.kernel.operands[0].dtype, False)
+            self.held = to_held
+            return [value]
+
+        with self._each_piece():
+            self._write_piece(chunk)
 
     def _sum_piece(self, chunk: Chunk) -> None:
         """Keeps a vector of partial sums for each length of chunk, and adds them up at the end."""

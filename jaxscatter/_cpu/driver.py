@@ -129,7 +129,7 @@ def work(address: int) -> int:
 def run_task(job: Any, slot: int, task: int) -> int:
     plan, links, slab = at(job[JOB.plan]), at(job[JOB.links]), at(slot)
     nest_address = job[JOB.plan] + 8 * FIRST_NEST
-    lost = 0
+    tile, lost = slot + plan[PLAN.slab_bytes], 0
     for number in range(plan[PLAN.nest_count]):
         nest = at(nest_address)
         nest_address += 8 * nest[NEST.length]
@@ -146,9 +146,8 @@ def run_task(job: Any, slot: int, task: int) -> int:
             slab[SLAB.task] = task
             for buffer in range(buffers):
                 source = nest[NEST.sources + buffer]
-                slab[addresses + buffer * _BUFFER_WORDS] += (
-                    slot + plan[PLAN.slab_bytes] if source == TILE else job[_ARGUMENTS + source]
-                )
+                base = tile if source == TILE else job[_ARGUMENTS + source]
+                slab[addresses + buffer * _BUFFER_WORDS] += base
             rest = slabs_done
             for depth in range(rank):
                 axis = axes + (rank - 1 - depth) * axis_words
@@ -157,8 +156,8 @@ def run_task(job: Any, slot: int, task: int) -> int:
                 if nest[axis + AXIS.bounds] < 0:
                     length = min(length, nest[axis + AXIS.size] - block * length)
                 else:
-                    bounds = at(job[_ARGUMENTS + nest[axis + AXIS.bounds]])
-                    block, length = bounds[block], length * (bounds[block + 1] - bounds[block])
+                    bounds = at(tile + 8 * nest[axis + AXIS.bounds])
+                    block, length = bounds[0], length * (bounds[1] - bounds[0])
                 if length <= 0:
                     rest = 1
                     break

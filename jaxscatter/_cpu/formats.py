@@ -23,16 +23,17 @@ NEST = words("Nest", "length only_if_lost buffer_count first_buffer rank slab_le
 TILE, RESULT = -1, -2
 
 # A task takes block `task // divisor % blocks`. For each buffer, `moves` holds the bytes from one
-# element to the next and from one block to the next. If `bounds` is not -1, that argument holds
-# where each block starts, in units of `block`.
+# element to the next and from one block to the next. If `bounds` is not -1, the task starts and
+# stops where that word of its tile and the next one say, in units of `block`.
 AXIS = words("Axis", "size block divisor blocks bounds moves")
+BOUNDS = words("Bounds", "positions positions_end updates updates_end")
 
 # After the sizes of the indexed axes comes one `BUFFER` for each buffer. In the template, its
 # address is an offset.
 SLAB = words(
     "Slab",
-    "outer middle inner pieces width task lost mode wrap_negative owners owner_shift fill "
-    "fill_high source_size sizes",
+    "outer middle inner pieces width task lost mode wrap_negative owners position_shift "
+    "update_shift fill fill_high source_size sizes",
 )
 BUFFER = words("SlabBuffer", "address outer middle inner piece position")
 MODE = words("Mode", "drop clip wrap")

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxscatter._layout import Side
 
+Loop = Literal["direct", "owned", "bounds"]
 Prefetch = Literal["row", "run"]
 
 
@@ -42,7 +43,8 @@ class Kernel:
       coordinates: the length of an index tuple.
       pieces, width: the shape of a row, or `None` to take that from the slab.
       fills: whether an index out of range writes the fill value to the first output.
-      owned: whether the loop visits only its task's share of the positions.
+      loop: the function of `loops` that it specialises.
+      holds: whether the output's row stays in registers while the position does not change.
       lookahead: how many values ahead rows are prefetched: a power of two.
     """
 
@@ -53,7 +55,8 @@ class Kernel:
     pieces: int | None
     width: int | None
     fills: bool = False
-    owned: bool = False
+    loop: Loop = "direct"
+    holds: bool = False
     lookahead: int = 0
 
     @property

@@ -9,8 +9,8 @@ from typing import Any
 
 from numba import int64, uint64
 
-from jaxscatter._cpu.formats import BATCH, MODE, SLAB
-from jaxscatter._cpu.intrinsics import call, lowest_bit, rarely
+from jaxscatter._cpu.formats import BATCH, BOUNDS, BUFFER, MODE, SLAB
+from jaxscatter._cpu.intrinsics import at, call, lowest_bit, rarely
 
 _SORTED_GAP = 8
 _NOT_NEGATIVE = 2**63 - 1  # a mask that tells LLVM so, which spares callers a test
@@ -43,7 +43,11 @@ def locate(
 def direct(
     slab: Any, find: int, visit: int, prefetch: int, prefetch_run: int, lookahead: int, batch: int
 ) -> int:
-    """Visits every value in order. Returns whether any index was out of range."""
+    """Visits every value in order. Returns whether any index was out of range.
+
+    If there is a `batch` operation, it visits one value or more, up to a given one, does its own
+    prefetching, and returns where it stopped.
+    """
     inner = slab[SLAB.inner]
     for a in range(slab[SLAB.outer]):
         for b in range(slab[SLAB.middle]):
@@ -52,15 +56,14 @@ def direct(
             if 0 < lookahead < inner:  # but sorted indices need no help
                 gap = call(find, slab, a, b, lookahead, 0) - call(find, slab, a, b, 0, 0)
                 streams = 0 < gap <= _SORTED_GAP * lookahead and not slab[SLAB.source_size]
-                helped = 0 if streams else inner - lookahead
+                helped = 0 if streams or batch else inner - lookahead
             for c in range(helped):
                 later = c + lookahead
                 call(prefetch, slab, a, b, later, call(find, slab, a, b, later, 0))
                 call(visit, slab, a, b, c, 0)
             c = helped
-            while batch and c + BATCH <= inner:
-                call(batch, slab, a, b, c, 0)
-                c += BATCH
+            while batch and c + BATCH + lookahead <= inner:
+                c = call(batch, slab, a, b, c, inner - lookahead)
             while c < inner:
                 call(visit, slab, a, b, c, 0)
                 c += 1
@@ -107,3 +110,34 @@ def owned(
                 place = waiting & (lookahead - 1)
                 call(apply, slab, a, b, ring[2 * place], ring[2 * place + 1])
     return lost if owner == 0 else 0
+
+
+def bounds(slab: Any, read_index: int, signed: int) -> int:
+    """Finds this task's range of positions and of ascending indices, for the nests that follow.
+
+    Task t starts where blocks of positions and blocks of updates add up to t, so no task has much
+    of either. Whatever the indices are, ranges stay in bounds and cover the table.
+    """
+    count, size = slab[SLAB.inner], slab[SLAB.sizes]
+    update_shift, position_shift = slab[SLAB.update_shift], slab[SLAB.position_shift]
+    # Negative ids are padding, and callers put that last as often as first.
+    negative = size if not signed or call(read_index, slab, 0, 0, count - 1, 0) < 0 else -1
+    found = at(slab[SLAB.sizes + 1 + BUFFER.address])
+    for end in range(2):
+        task, position = slab[SLAB.task] + end, 0
+        for seeks_position in (True, False):
+            low, high, before, after = 0, count, 0, size
+            while low < high:
+                middle = (low + high) >> 1
+                index = call(read_index, slab, 0, 0, middle, 0)
+                index = negative if index < 0 else min(index, size)
+                blocks = (middle >> update_shift) + (max(index, 0) >> position_shift)
+                if blocks < task if seeks_position else index < position:
+                    low, before = middle + 1, index
+                else:
+                    high, after = middle, index
+            if seeks_position:
+                position = (task - (low >> update_shift)) << position_shift
+                position = max(0, min(max(position, before), after))
+        found[BOUNDS.positions + end], found[BOUNDS.updates + end] = position, low
+    return 0

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxscatter._cpu.formats import FIRST_NEST, MODE, NEST, PLAN, SLAB, SLAB_RANK
-from jaxscatter._cpu.kernel import Access, Kernel, Prefetch
+from jaxscatter._cpu.kernel import Access, Kernel, Loop, Prefetch
 from jaxscatter._layout import Indexing, Side
 
 _WIDEST_FIXED_ROW = 64  # longer rows share one kernel
@@ -43,7 +43,7 @@ class Axis:
         With a negative step, a buffer starts at its last element.
       jumps: the bytes from one block to the next, for buffers whose blocks are not consecutive.
       divisor: how many consecutive tasks share a block.
-      bounds: where blocks of unequal length start and the last one ends, in units of `block`.
+      bounds: which of `formats.BOUNDS` give a task's stretch, in units of `block`, or -1.
     """
 
     size: int
@@ -51,21 +51,20 @@ class Axis:
     block: int = 0
     divisor: int = 1
     jumps: dict[Buffer, int] = dataclasses.field(default_factory=dict)
-    bounds: Buffer | None = None
+    bounds: int = -1
 
     def __post_init__(self) -> None:
         self.block = self.block or self.size
 
     @property
     def blocks(self) -> int:
-        return self.bounds.shape[0] - 1 if self.bounds else -(-self.size // self.block)
+        return -(-self.size // self.block)
 
     def step(self, buffer: Buffer) -> int:
         return self.steps.get(buffer, 0)
 
     def encode(self, buffers: Sequence[Buffer]) -> list[int]:
-        bounds = self.bounds.source if self.bounds else -1
-        words = [self.size, self.block, self.divisor, self.blocks, bounds]
+        words = [self.size, self.block, self.divisor, self.blocks, self.bounds]
         for buffer in buffers:
             words += [self.step(buffer), self.jumps.get(buffer, self.step(buffer) * self.block)]
         return words
@@ -136,6 +135,8 @@ class Nest:
 
     Attributes:
       sums: whether the output gets the sum over the last axis.
+      position_shift, update_shift: the logarithms of the blocks in which tasks share these.
+      long_runs: whether neighbouring values usually land on one position of the only output.
     """
 
     body: Callable[..., Any] | None
@@ -143,9 +144,12 @@ class Nest:
     axes: Sequence[Axis]
     addressing: Addressing = _UNINDEXED
     fill: np.ndarray | None = None
+    loop: Loop = "direct"
     sums: bool = False
+    long_runs: bool = False
     owners: int = 1
-    owner_shift: int = 0
+    position_shift: int = 0
+    update_shift: int = 0
     lookahead: int = 0
     prefetch: dict[Buffer, Prefetch] = dataclasses.field(default_factory=dict)
 
@@ -167,7 +171,7 @@ class Nest:
         words = [0] * NEST.sources + [buffer.source for buffer in buffers]
         words += [word for axis in axes for word in axis.encode(buffers)] + slab
         words[NEST.length] = len(words)
-        words[NEST.only_if_lost] = self.body is None
+        words[NEST.only_if_lost] = self.body is None and self.fill is not None
         words[NEST.buffer_count] = len(buffers)
         words[NEST.first_buffer] = first_buffer
         words[NEST.rank] = len(axes)
@@ -177,7 +181,8 @@ class Nest:
     def _slab_header(self) -> list[int]:
         addressing = self.addressing
         slab = [0] * SLAB.sizes + list(addressing.sizes)
-        slab[SLAB.owners], slab[SLAB.owner_shift] = self.owners, self.owner_shift
+        slab[SLAB.owners], slab[SLAB.position_shift] = self.owners, self.position_shift
+        slab[SLAB.update_shift] = self.update_shift
         slab[SLAB.mode] = getattr(MODE, addressing.indexing.mode)
         slab[SLAB.wrap_negative] = addressing.indexing.wrap_negative
         slab[SLAB.source_size] = addressing.source_size
@@ -204,6 +209,8 @@ class Nest:
                 buffer.dtype, side, repeats, inner_step, piece_step, position_step, prefetch
             )
 
+        output = self.operands[0]
+        packed = pieces.step(output) in (0, row.size * output.dtype.itemsize)
         return Kernel(
             self.body,
             tuple(access(x, elements if fixed and fixed_width else 0) for x in self.operands),
@@ -212,7 +219,8 @@ class Nest:
             pieces=pieces.size if fixed else None,
             width=row.size if fixed_width else None,
             fills=self.fill is not None,
-            owned=self.owners > 1,
+            loop=self.loop,
+            holds=self.long_runs and fixed and fixed_width and packed and not inner.step(output),
             lookahead=self.lookahead,
         )
 

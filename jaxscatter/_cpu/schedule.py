@@ -20,7 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxscatter._cpu.formats import RESULT, TILE
+from jaxscatter._cpu.formats import BOUNDS, RESULT, TILE
 from jaxscatter._cpu.kernel import Prefetch
 from jaxscatter._cpu.nests import Addressing, Axis, Buffer, Nest, Plan, coalesce, row_rank
 from jaxscatter._layout import Indexing, Layout, Side
@@ -99,18 +99,17 @@ def plan_gather(call: Call) -> Plan:
     return tasks.plan(call.results, [space.visit(fill=call.fill, **space.prefetching())])
 
 
-def range_counts(layout: Layout, indexing: Indexing, itemsize: int) -> tuple[int, int] | None:
-    """Into how many even parts to cut the table and the updates, if ranges can share the work."""
+def has_ranges(layout: Layout, indexing: Indexing, itemsize: int) -> bool:
+    """Whether all lanes share one long list of ascending indices."""
     leading = layout.values[: len(layout.values) - layout.inner]
-    one_list = math.prod(layout.indices) == layout.updates == math.prod(leading)
-    one_list &= layout.updates in layout.middle(layout.indices) and len(layout.sizes) == 1
-    if not (indexing.ascending and one_list):
-        return None
-    work = itemsize * math.prod(layout.values) // TASK_BYTES
-    if layout.positions < FEWEST_RANGED_POSITIONS or min(work, layout.updates) < 2:
-        return None
-    by_table = max(2, itemsize * math.prod(layout.table) // (2 * TASK_BYTES))
-    return by_table, min(work, _BATCHES_PER_THREAD * thread_count())
+    return (
+        indexing.ascending
+        and len(layout.sizes) == 1
+        and math.prod(layout.indices) == math.prod(leading) == layout.updates > 1
+        and layout.updates in layout.middle(layout.indices)
+        and layout.positions >= FEWEST_RANGED_POSITIONS
+        and itemsize * math.prod(layout.values) >= 2 * TASK_BYTES
+    )
 
 
 def table_copies(layout: Layout, itemsize: int) -> int:
@@ -143,14 +142,11 @@ def plan_copies(call: Call, copies: int) -> Plan:
     return tasks.plan([stacked], [space.visit(**options), *space.marks(table)])
 
 
-def plan_scatter(
-    call: Call, starts: Sequence[Buffer], ranges: Sequence[Buffer] = ()
-) -> tuple[Plan, bool]:
+def plan_scatter(call: Call, starts: Sequence[Buffer]) -> tuple[Plan, bool]:
     """Plans a scatter into tables, which are the first outputs.
 
     Args:
       starts: each table's old contents, or nothing if the results hold them already.
-      ranges: the bounds of each task's positions and of its updates, if they are known.
 
     Returns:
       The plan, and whether it loads `starts`. If not, the results must hold the old contents.
@@ -158,9 +154,12 @@ def plan_scatter(
     old = dict(zip(call.results, starts, strict=False)) if call.layout.covers_table else {}
     space, tasks, first = _Space(call, list(old.values())), _Tasks(), call.results[0]
 
-    if ranges:
-        tasks.bound([space.position, *space.updates], ranges)
-        options = space.prefetching(space.sourced)
+    searches = []
+    in_order = not call.reverse and call.fill is None
+    if in_order and has_ranges(call.layout, call.indexing, first.dtype.itemsize):
+        searches.append(space.make_ranges(tasks))
+        long_runs = len(call.outputs) == 1 and call.layout.updates >= 4 * call.layout.positions
+        options = space.prefetching(space.sourced) | {"long_runs": long_runs}
     elif tiles := space.make_tiles(tasks):
         loads = [space.copy(tile, old.get(x, x), old.get(x, x)) for x, tile in tiles.items()]
         stores = [space.copy(x, tile, x) for x, tile in tiles.items() if x in call.results]
@@ -176,9 +175,9 @@ def plan_scatter(
             return tasks.plan(call.results, [space.visit(**options), *space.marks(first)]), False
         options = space.prefetching()
     loads = [space.copy(table, start) for table, start in old.items()]
-    return tasks.plan(call.results, [*loads, space.visit(**options), *space.marks(first)]), bool(
-        old
-    )
+    return tasks.plan(
+        call.results, [*searches, *loads, space.visit(**options), *space.marks(first)]
+    ), bool(old)
 
 
 class _Tasks:
@@ -197,13 +196,6 @@ class _Tasks:
         axis.block = min(block, axis.size)
         self.share(axis.blocks)
         self._axes.append(axis)
-
-    def bound(self, axes: Sequence[Axis], bounds: Sequence[Buffer]) -> None:
-        """Cuts several axes in step, at places that are known only when the call runs."""
-        for axis, own in zip(axes, bounds, strict=True):
-            axis.block, axis.bounds = 1, own
-        self.share(axes[0].blocks)
-        self._axes += axes
 
     def split(self, axes: Sequence[Axis], wanted: int, granules: Sequence[int] = ()) -> None:
         """Cuts the outermost axes until there are about `wanted` tasks."""
@@ -263,7 +255,7 @@ class _Space:
 
     def visit(self, operands: Sequence[Buffer] = (), **options: Any) -> Nest:
         call, axes = self.call, self.outer + self.updates + self.inner
-        if options.get("owners", 1) > 1:
+        if "owners" in options:
             # The queue of owned values needs a long innermost loop.
             lanes = self.inner[: len(self.inner) - self.row_rank]
             axes = self.outer + lanes + self.updates + self.inner[len(lanes) :]
@@ -290,6 +282,27 @@ class _Space:
         if strided is None:
             return Nest(Convert(), [target, source], axes)
         return Nest(Convert(), [target, source], axes, lookahead=8, prefetch={strided: "row"})
+
+    def make_ranges(self, tasks: _Tasks) -> Nest:
+        """Gives each task a stretch of the positions and updates, and returns the search for it."""
+        (updates,), (indices,) = self.updates, self.call.indices[:1]
+        row_bytes = sum(self.position.step(x) for x in self.call.results)
+        position_shift = (TASK_BYTES // row_bytes).bit_length()
+        parts = min(self.value_bytes // TASK_BYTES, _BATCHES_PER_THREAD * thread_count())
+        update_shift = (updates.size // parts).bit_length()
+        tasks.share((updates.size >> update_shift) + (self.position.size >> position_shift) + 1)
+        search = Nest(
+            None,
+            [Buffer(TILE, np.dtype(np.int64), (len(BOUNDS),))],
+            [dataclasses.replace(updates)],
+            Addressing([indices], self.call.indexing, self.call.layout.sizes, self.position),
+            loop="bounds",
+            position_shift=position_shift,
+            update_shift=update_shift,
+        )
+        self.position.block, self.position.bounds = 1, BOUNDS.positions
+        updates.block, updates.bounds = 1, BOUNDS.updates
+        return search
 
     def make_tiles(self, tasks: _Tasks) -> dict[Buffer, Buffer]:
         """Gives each task a few columns of each table in a tile, if that pays for copying them."""
@@ -349,8 +362,9 @@ class _Space:
         # The hardware sees short rows of values as a stream.
         rows = [x for x in self.streams if any(abs(axis.step(x)) >= LINE for axis in self.updates)]
         return {
+            "loop": "owned",
             "owners": owners,
-            "owner_shift": ((OWNED_BLOCK_BYTES - 1) // position_bytes).bit_length(),
+            "position_shift": ((OWNED_BLOCK_BYTES - 1) // position_bytes).bit_length(),
             "lookahead": self._lookahead,
             "prefetch": self._rows_of(self.tables) | dict.fromkeys(rows, "row"),
         }
@@ -372,5 +386,8 @@ class _Space:
 
     @property
     def _lookahead(self) -> int:
-        if "LA" in os.environ: return int(os.environ["LA"])
-        return 128 if self.row_bytes < LINE else 32 if self.row_bytes <= 4 * LINE else 8
+        return (
+            128
+            if self.row_bytes < LINE
+            else max(8, 32 >> (self.row_bytes // (4 * LINE)).bit_length())
+        )

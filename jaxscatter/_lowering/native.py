@@ -14,7 +14,7 @@ from jax.interpreters import partial_eval
 from jaxscatter._cpu import schedule
 from jaxscatter._cpu.formats import RESULT
 from jaxscatter._cpu.nests import Buffer, Plan
-from jaxscatter._dtypes import INT32_MAX, arithmetic_dtype, default_fill, is_inexact, widen
+from jaxscatter._dtypes import arithmetic_dtype, default_fill, is_inexact, widen
 from jaxscatter._layout import Indexing, Layout, Shape, Side
 from jaxscatter._positions import mark_lost
 from jaxscatter._reductions import UPDATE, Reduction
@@ -85,7 +85,7 @@ def scatter(
 ) -> jax.Array:
     """Scatters into a table that starts as `start`, and in place if that is `writable`."""
     layout, merge = where.layout, body.reduction.merge
-    copies = copies_for(where, dtype) if merge else 1
+    copies = _copies(where, dtype) if merge else 1
     marks_survive = copies == 1 or is_inexact(dtype)
     fill = default_fill(dtype) if mark and marks_survive else None
     if copies == 1 or merge is None:
@@ -106,9 +106,9 @@ def scatter(
     return table
 
 
-def copies_for(where: Where, dtype: np.dtype) -> int:
+def _copies(where: Where, dtype: np.dtype) -> int:
     """How many copies of the table a reduction that can merge them would use."""
-    if where.indexing.unique or _range_counts(where, dtype):
+    if where.indexing.unique or schedule.has_ranges(where.layout, where.indexing, dtype.itemsize):
         return 1
     return schedule.table_copies(where.layout, dtype.itemsize)
 
@@ -140,21 +140,14 @@ def sweep(
     arrays, call = _describe(step, outputs, arguments, where, fill)
     call, aliases = dataclasses.replace(call, reverse=reverse), {}
 
-    def append(array: jax.Array) -> Buffer:
-        arrays.append(array)
-        return _buffer(len(arrays) - 1, array)
-
     for number, record in enumerate(records, len(tables)):
         if not isinstance(record, np.dtype):
-            aliases[append(record).source] = number
-    counts = None if reverse or fill is not None else _range_counts(where, tables[0][1])
-    ranges = (
-        [append(x) for x in _ranges(where.indices[0].ravel(), layout, *counts)] if counts else []
-    )
+            aliases[len(arrays)] = number
+            arrays.append(record)
 
     starts = [_regular(start, layout) for start, _ in tables]
     old = [] if writable else [_buffer(n, start) for n, start in enumerate(starts, len(arrays))]
-    plan, loads_starts = schedule.plan_scatter(call, old, ranges)
+    plan, loads_starts = schedule.plan_scatter(call, old)
     if not loads_starts:
         aliases |= {len(arrays) + number: number for number in range(len(starts))}
         if not writable:
@@ -163,24 +156,6 @@ def sweep(
                     starts[number], layout.table, dtype, arrays + starts[:number]
                 )
     return launch(plan, [*arrays, *starts], aliases)
-
-
-def _range_counts(where: Where, dtype: np.dtype) -> tuple[int, int] | None:
-    layout = dataclasses.replace(where.layout, indices=where.indices[0].shape[:-1])
-    return schedule.range_counts(layout, where.indexing, dtype.itemsize)
-
-
-def _ranges(
-    ids: jax.Array, layout: Layout, by_table: int, by_updates: int
-) -> tuple[jax.Array, jax.Array]:
-    """Cuts the positions, and the ascending `ids` to match, so that no range has much of either."""
-    if ids.dtype not in (np.int32, np.int64) or layout.positions > INT32_MAX:
-        ids = jnp.minimum(ids, min(jnp.iinfo(ids.dtype).max, layout.positions)).astype(np.int64)
-    even = (np.arange(by_table + 1) * (layout.positions / by_table)).round().astype(ids.dtype)
-    quantiles = ids[np.arange(by_updates) * (len(ids) // by_updates)]
-    cuts = jnp.sort(jnp.append(even, jnp.clip(quantiles, 0, layout.positions)))
-    firsts = jnp.searchsorted(ids, cuts)
-    return cuts.astype(np.int64), firsts.astype(np.int64)
 
 
 def _copy(
