@@ -1,5 +1,6 @@
 """Times the import and the first call in fresh processes, with an empty and a filled cache."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 from absl import app, flags
+
+import jaxscatter
 
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "How many times each is measured.")
 _PROGRAM = """
@@ -34,6 +37,7 @@ def _run(cache: str) -> list[float]:
 
 
 def main(_: Sequence[str]) -> None:
+    compileall.compile_dir(jaxscatter.__path__[0], quiet=1)  # as installing it does
     samples = []
     for _round in range(_ROUNDS.value):
         with tempfile.TemporaryDirectory() as cache:

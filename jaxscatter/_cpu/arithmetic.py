@@ -17,7 +17,8 @@ from jaxscatter._dtypes import is_narrow_float, kind
 
 _FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}
 WORD = ir.IntType(64)
-_INT32 = ir.IntType(32)
+POINTER = ir.PointerType()
+INT32 = ir.IntType(32)
 _FLOAT32 = np.dtype(np.float32)
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "gt": ">"}
 _ARITHMETIC = {"add": "add", "add_any": "add", "sub": "sub", "mul": "mul"}
@@ -122,7 +123,7 @@ class Arithmetic:
         return ir.Constant(vector, [int(value) if is_integer else float(value)] * vector.count)
 
     def _shuffle(self, x: ir.Value, picks: list[int], y: ir.Value | None = None) -> ir.Value:
-        mask = ir.Constant(ir.VectorType(_INT32, len(picks)), picks)
+        mask = ir.Constant(ir.VectorType(INT32, len(picks)), picks)
         return self.builder.shuffle_vector(x, x if y is None else y, mask)
 
     def _compare(self, relation: str, dtype: np.dtype, x: ir.Value, y: ir.Value) -> ir.Value:

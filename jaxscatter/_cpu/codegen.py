@@ -1,40 +1,29 @@
 """Emits the operations that specialise one of `loops` to a `Kernel`, as an LLVM module."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 from llvmlite import ir
 
-from jaxscatter._cpu.arithmetic import WORD, Arithmetic, declare
+from jaxscatter._cpu.arithmetic import INT32, POINTER, WORD, Arithmetic, declare
 from jaxscatter._cpu.formats import BATCH, BUFFER, SLAB
-from jaxscatter._cpu.kernel import Access, Kernel
+from jaxscatter._cpu.kernel import Kernel
+from jaxscatter._cpu.rows import Rows, slab_words
 from jaxscatter._dtypes import arithmetic_dtype
 
 ENTRY = "entry"
-POINTER = ir.PointerType()
-_BYTE, _INT32 = ir.IntType(8), ir.IntType(32)
 _ZERO = WORD(0)
-_CACHE_LINE = 64
 _PREFETCH_BYTES = 512  # on longer rows the hardware takes over
 _RUNS_AHEAD = 8
 _GOLDEN_RATIO = 0x9E3779B1  # of 2**32: multiplying by it spreads neighbours evenly
 _SCREENED_LANES = 16
 _HELD_WORDS = 128  # after the private slab, for the longest row that a kernel holds
 
-# The new elements of the outputs, from where they lie in the row.
-Chunk = Callable[[Arithmetic, ir.Value], Sequence[ir.Value]]
-
 
 def loop_names(kernel: Kernel) -> tuple[str, ...]:
     """The functions of `loops` that the kernel's module must be linked with."""
     return kernel.loop, "locate"
-
-
-def _slab_words(kernel: Kernel) -> int:
-    return SLAB.sizes + kernel.coordinates + len(BUFFER) * len(kernel.buffers)
 
 
 def emit(kernel: Kernel) -> str:
@@ -49,47 +38,48 @@ def emit(kernel: Kernel) -> str:
     entry = ir.Function(module, ir.FunctionType(WORD, [POINTER]), ENTRY)
     builder = ir.IRBuilder(entry.append_basic_block())
     # In a private copy the slab's words cannot alias the output, so they stay in registers.
-    words = ir.ArrayType(WORD, _slab_words(kernel))
+    words = ir.ArrayType(WORD, slab_words(kernel))
     slab = builder.alloca(ir.ArrayType(WORD, words.count + _HELD_WORDS * kernel.holds))
     slab.type = POINTER  # llvmlite would insist on the array's own type
     builder.store(builder.load(entry.args[0], typ=words), slab)
 
-    for reader in (_Operation.read_index, _Operation.read_source)[: len(kernel.indices)]:
-        define(reader)
+    readers = [*map(define, (_Operation.read_index, _Operation.read_source)[: len(kernel.indices)])]
     define(_Operation.miss)
     find, apply, prefetch = map(define, (_Operation.find, _Operation.apply, _Operation.prefetch))
     lookahead = WORD(kernel.lookahead)
     if kernel.loop == "bounds":
-        signed = WORD(int(kernel.indices[0].dtype.kind == "i"))
-        arguments = [slab, module.get_global("read_index").ptrtoint(WORD), signed]
+        operations = [*readers, WORD(int(kernel.indices[0].dtype.kind == "i"))]
     elif kernel.loop == "owned":
         ring = builder.alloca(WORD, 2 * kernel.lookahead)
         screen, owner_of = define(_Operation.screen), define(_Operation.owner_of)
-        arguments = [slab, ring, find, apply, prefetch, screen, owner_of, lookahead]
+        operations = [ring, find, apply, prefetch, screen, owner_of, lookahead]
     else:
-        visit, prefetch_run = define(_Operation.visit), define(_Operation.prefetch_run)
-        unrolls = kernel.width == 1 and kernel.body and not kernel.lookahead
-        batch = WORD(0)
+        visit, batch = define(_Operation.visit), WORD(0)
         if kernel.holds:
             define(_Operation.apply_held)
             batch = define(_Operation.visit_run)
-        elif unrolls:
+        elif kernel.width == 1 and kernel.body and not kernel.lookahead:
             batch = define(_Operation.visit_batch)
-        arguments = [slab, find, visit, prefetch, prefetch_run, lookahead, batch]
-    builder.ret(builder.call(declare(module, kernel.loop, arguments), arguments))
+        operations = [find, visit, prefetch, lookahead, batch]
+    define(_Operation.prefetch_run)
+
+    rows = Rows(builder, kernel, slab)
+    with rows.range(rows.word(SLAB.outer), 1) as a, rows.range(rows.word(SLAB.middle), 1) as b:
+        builder.call(module.get_global("prefetch_run"), [slab, a, b, WORD(0), WORD(0)])
+        arguments = [slab, a, b, *operations]
+        builder.call(declare(module, kernel.loop, arguments), arguments)
+    builder.ret(rows.word(SLAB.lost))
     return str(module)
 
 
-class _Operation:
+class _Operation(Rows):
     """One function of (slab, a, b, c, position). Each public method emits the body of one."""
 
     def __init__(self, module: ir.Module, name: str, kernel: Kernel):
         function = ir.Function(module, ir.FunctionType(WORD, [POINTER, *[WORD] * 4]), name)
-        self.module, self.kernel = module, kernel
-        self.builder = ir.IRBuilder(function.append_basic_block())
-        self.slab, *self.counters, self.position = function.args
-        self.piece = self.source = WORD(0)
-        self.held = False
+        super().__init__(ir.IRBuilder(function.append_basic_block()), kernel, function.args[0])
+        self.module = module
+        _, *self.counters, self.position = function.args
 
     def read_index(self) -> ir.Value:
         return self._read(0)
@@ -101,14 +91,14 @@ class _Operation:
         return self._locate(0) if self.kernel.indices else None
 
     def owner_of(self) -> ir.Value:
-        owners = self._owners(self._vector([self.position], _INT32))
+        owners = self._owners(self._vector([self.position], INT32))
         return self.builder.zext(self.builder.extract_element(owners, WORD(0)), WORD)
 
     def screen(self) -> ir.Value:
         """A bit for each of the next 64 values that is this owner's, or not plainly in range."""
         builder, first, bits = self.builder, self.counters[2], WORD(0)
-        index_type = WORD if self.kernel.indices[0].dtype.itemsize > 4 else _INT32
-        owner = self._vector([self.position] * _SCREENED_LANES, _INT32)
+        index_type = WORD if self.kernel.indices[0].dtype.itemsize > 4 else INT32
+        owner = self._vector([self.position] * _SCREENED_LANES, INT32)
         for start in range(0, 64, _SCREENED_LANES):
             position, wanted = ir.Constant(owner.type, None), []
             for axis in range(self.kernel.coordinates):
@@ -116,10 +106,10 @@ class _Operation:
                 for lane in range(start, start + _SCREENED_LANES):
                     self.counters[2] = builder.add(first, WORD(lane))
                     reads.append(self._call("read_index", WORD(axis)))
-                sizes = [self._word(SLAB.sizes + axis)] * _SCREENED_LANES
+                sizes = [self.word(SLAB.sizes + axis)] * _SCREENED_LANES
                 pair = self._vector(reads, index_type), self._vector(sizes, index_type)
                 wanted.append(builder.icmp_unsigned(">=", *pair))
-                if index_type is _INT32:  # a negative index can pass for one into a very long axis
+                if index_type is INT32:  # a negative index can pass for one into a very long axis
                     wanted.append(builder.icmp_signed("<", pair[0], ir.Constant(owner.type, None)))
                 index, size = (builder.trunc(x, owner.type) for x in pair)
                 position = builder.add(builder.mul(position, size), index)
@@ -146,34 +136,34 @@ class _Operation:
 
         def chunk(arithmetic: Arithmetic, start: ir.Value) -> Sequence[ir.Value]:
             inputs = [
-                arithmetic.load(self._element(number, start), access.dtype, access.repeats)
+                arithmetic.load(self.element(number, start), access.dtype, access.repeats)
                 for number, access in enumerate(operands)
             ]
             if sums:
                 inputs[0] = arithmetic.zeros(dtypes[0])
             return arithmetic.evaluate(jaxpr, inputs)
 
-        with self._each_piece():
-            (self._sum_piece if sums else self._write_piece)(chunk)
+        with self.each_piece():
+            (self.sum_piece if sums else self.write_piece)(chunk)
 
     def apply_held(self) -> None:
         self.held = True
         self.apply()
 
     def miss(self) -> None:
-        self.builder.store(WORD(1), self._word_address(SLAB.lost))
+        self.builder.store(WORD(1), self.word_address(SLAB.lost))
         if not self.kernel.fills:
             return
-        fill, output = self._word_address(SLAB.fill), self.kernel.operands[0]
+        fill, output = self.word_address(SLAB.fill), self.kernel.operands[0]
 
         def chunk(arithmetic: Arithmetic, _: ir.Value) -> Sequence[ir.Value]:
             return [arithmetic.load(fill, output.dtype, repeats=True)]
 
-        with self._each_piece():
+        with self.each_piece():
             if output.repeats:
-                self._store(chunk(Arithmetic(self.builder, 1), WORD(0)), WORD(0))
+                self.store(chunk(Arithmetic(self.builder, 1), WORD(0)), WORD(0))
             else:
-                self._write_piece(chunk)
+                self.write_piece(chunk)
 
     def visit(self) -> None:
         position = self._call("find", WORD(0))
@@ -210,7 +200,7 @@ class _Operation:
         self.position = self._call("find", WORD(0))
         self._miss_if_negative(self.position, builder.add(first, WORD(1)))
         index = self._call("read_index", WORD(0))
-        self._move_row(to_held=True)
+        self.move_row(to_held=True)
 
         before, (loop, test, after) = (
             builder.block,
@@ -234,7 +224,7 @@ class _Operation:
         builder.position_at_end(after)
 
         self.counters[2] = first
-        self._move_row(to_held=False)
+        self.move_row(to_held=False)
         return following
 
     def prefetch(self) -> None:
@@ -244,13 +234,13 @@ class _Operation:
         for number, access in enumerate(self.kernel.operands):
             if access.prefetch != "row":
                 continue
-            length = builder.mul(self._width(), WORD(access.dtype.itemsize))
+            length = builder.mul(self.width(), WORD(access.dtype.itemsize))
             length = WORD(1) if self.kernel.width == 1 or access.repeats else length
-            earlier = builder.sub(self._pieces(), WORD(1))
-            length = builder.add(length, builder.mul(earlier, self._field(number, BUFFER.piece)))
+            earlier = builder.sub(self.pieces(), WORD(1))
+            length = builder.add(length, builder.mul(earlier, self.field(number, BUFFER.piece)))
             short = builder.icmp_signed("<", length, WORD(_PREFETCH_BYTES))
             length = builder.select(short, length, WORD(_PREFETCH_BYTES))
-            self._prefetch_lines(self._address(number), length, reused=access.side != "values")
+            self.prefetch_lines(self.address(number), length, reused=access.side != "values")
 
     def prefetch_run(self) -> None:
         builder, middle = self.builder, self.counters[1]
@@ -260,8 +250,8 @@ class _Operation:
                 if access.side == "table":
                     count, step, ahead = SLAB.sizes, BUFFER.position, 1
                 self.counters[1] = builder.add(middle, WORD(ahead))
-                length = builder.mul(self._word(count), self._field(number, step))
-                self._prefetch_lines(self._address(number), length)
+                length = builder.mul(self.word(count), self.field(number, step))
+                self.prefetch_lines(self.address(number), length)
 
     def _vector(self, words: Sequence[ir.Value], element: ir.Type) -> ir.Value:
         vector = ir.Constant(ir.VectorType(element, len(words)), None)
@@ -275,21 +265,21 @@ class _Operation:
         """Deals out blocks of positions by a hash, which balances sorted and skewed indices."""
         builder = self.builder
         words = (
-            self._word(SLAB.position_shift),
+            self.word(SLAB.position_shift),
             WORD(_GOLDEN_RATIO),
-            self._word(SLAB.owners),
+            self.word(SLAB.owners),
             WORD(16),
         )
         shift, ratio, owners, half = (
-            self._vector([x] * positions.type.count, _INT32) for x in words
+            self._vector([x] * positions.type.count, INT32) for x in words
         )
         fraction = builder.lshr(builder.mul(builder.lshr(positions, shift), ratio), half)
         return builder.lshr(builder.mul(fraction, owners), half)
 
     def _read(self, which: int) -> ir.Value:
         builder, dtype = self.builder, self.kernel.indices[which].dtype
-        address = self._address(len(self.kernel.operands) + which)
-        address = self._offset(address, self.position, dtype.itemsize)
+        address = self.address(len(self.kernel.operands) + which)
+        address = self.offset(address, self.position, dtype.itemsize)
         index = builder.load(address, typ=ir.IntType(8 * dtype.itemsize), align=1)
         return (builder.sext if dtype.kind == "i" else builder.zext)(index, WORD)
 
@@ -310,129 +300,3 @@ class _Operation:
     def _call(self, name: str, *extra: ir.Value) -> ir.Value:
         arguments = [self.slab, *self.counters, *extra]
         return self.builder.call(declare(self.module, name, arguments), arguments)
-
-    def _word_address(self, offset: int) -> ir.Value:
-        return self._offset(self.slab, WORD(offset), 8)
-
-    def _word(self, offset: int, known: int | None = None) -> ir.Value:
-        if known is not None:
-            return WORD(known)
-        return self.builder.load(self._word_address(offset), typ=WORD)
-
-    def _field(self, number: int, field: int) -> ir.Value:
-        access: Access = self.kernel.buffers[number]
-        known = {
-            BUFFER.inner: access.inner_step,
-            BUFFER.piece: access.piece_step,
-            BUFFER.position: access.position_step,
-        }
-        offset = SLAB.sizes + self.kernel.coordinates + len(BUFFER) * number + field
-        return self._word(offset, known.get(field))
-
-    def _pieces(self) -> ir.Value:
-        return self._word(SLAB.pieces, self.kernel.pieces)
-
-    def _width(self) -> ir.Value:
-        return self._word(SLAB.width, self.kernel.width)
-
-    def _offset(self, address: ir.Value, count: ir.Value, step: Any) -> ir.Value:
-        distance = self.builder.mul(count, WORD(step) if isinstance(step, int) else step)
-        return self.builder.gep(address, [distance], source_etype=_BYTE)
-
-    def _address(self, number: int) -> ir.Value:
-        """Where the current piece of a buffer's row starts."""
-        if self.held and number == 0:
-            row = self._word_address(_slab_words(self.kernel))
-            return self._offset(row, self.piece, self._field(number, BUFFER.piece))
-        address = self.builder.inttoptr(self._field(number, BUFFER.address), POINTER)
-        position = {"values": WORD(0), "table": self.position, "source": self.source}
-        counts = (*self.counters, self.piece, position[self.kernel.buffers[number].side])
-        for count, field in zip(counts, BUFFER[1:], strict=True):
-            address = self._offset(address, count, self._field(number, field))
-        return address
-
-    def _element(self, number: int, start: ir.Value) -> ir.Value:
-        access = self.kernel.buffers[number]
-        return self._offset(
-            self._address(number), start, access.dtype.itemsize * (not access.repeats)
-        )
-
-    @contextlib.contextmanager
-    def _range(self, stop: ir.Value, step: int) -> Iterator[ir.Value]:
-        builder, before = self.builder, self.builder.block
-        test, body, after = (builder.append_basic_block() for _ in range(3))
-        builder.branch(test)
-        builder.position_at_end(test)
-        counter = builder.phi(WORD)
-        counter.add_incoming(WORD(0), before)
-        builder.cbranch(builder.icmp_signed("<", counter, stop), body, after)
-        builder.position_at_end(body)
-        yield counter
-        counter.add_incoming(builder.add(counter, WORD(step)), builder.block)
-        builder.branch(test)
-        builder.position_at_end(after)
-
-    @contextlib.contextmanager
-    def _each_piece(self) -> Iterator[None]:
-        with self._range(self._pieces(), 1) as self.piece:
-            yield
-
-    def _prefetch_lines(self, address: ir.Value, length: ir.Value, reused: bool = True) -> None:
-        builder = self.builder
-        last = builder.sub(length, WORD(1))  # an unaligned stretch reaches into one more line
-        stop = builder.add(last, WORD(_CACHE_LINE))
-        with self._range(stop, _CACHE_LINE) as offset:
-            offset = builder.select(builder.icmp_signed("<", offset, last), offset, last)
-            arguments = [self._offset(address, offset, 1), _INT32(0), _INT32(3 * reused), _INT32(1)]
-            intrinsic = declare(self.module, "llvm.prefetch.p0", arguments, ir.VoidType())
-            self.builder.call(intrinsic, arguments)
-
-    def _chunks(self) -> Iterator[tuple[Arithmetic, ir.Value]]:
-        """Covers a piece in whole vectors, and what is left in halves of the last one."""
-        builder, width, known = self.builder, self._width(), self.kernel.width
-        lanes = max(16, _CACHE_LINE // self.kernel.operands[0].dtype.itemsize)
-        if known is None or known >= lanes:
-            with self._range(builder.and_(width, WORD(-lanes)), lanes) as start:
-                yield Arithmetic(builder, lanes), start
-        while lanes := lanes // 2:
-            if known is None or known & lanes:
-                needed = builder.icmp_signed("!=", builder.and_(width, WORD(lanes)), WORD(0))
-                with builder.if_then(needed):
-                    yield Arithmetic(builder, lanes), builder.and_(width, WORD(-2 * lanes))
-
-    def _store(self, values: Sequence[ir.Value], start: ir.Value) -> None:
-        for number, value in enumerate(values):
-            self.builder.store(value, self._element(number, start), align=1)
-
-    def _write_piece(self, chunk: Chunk) -> None:
-        for arithmetic, start in self._chunks():
-            self._store(chunk(arithmetic, start), start)
-
-    def _move_row(self, to_held: bool) -> None:
-        def chunk(arithmetic: Arithmetic, start: ir.Value) -> Sequence[ir.Value]:
-            self.held = not to_held
-            value = arithmetic.load(self._element(0, start), self.kernel.operands[0].dtype, False)
-            self.held = to_held
-            return [value]
-
-        with self._each_piece():
-            self._write_piece(chunk)
-
-    def _sum_piece(self, chunk: Chunk) -> None:
-        """Keeps a vector of partial sums for each length of chunk, and adds them up at the end."""
-        builder, dtype = self.builder, self.kernel.operands[0].dtype
-        wide, partial_sums = arithmetic_dtype(dtype), []
-        before = builder.block
-        for arithmetic, start in self._chunks():
-            with builder.goto_entry_block():
-                builder.position_at_start(builder.block)
-                cell = builder.alloca(arithmetic.type_of(wide))
-            with builder.goto_block(before):
-                builder.store(arithmetic.zeros(wide), cell)
-            builder.store(arithmetic.add(builder.load(cell), *chunk(arithmetic, start), wide), cell)
-            partial_sums.append((arithmetic, cell))
-        single = Arithmetic(builder, 1)
-        total, *others = (each.total(builder.load(cell), wide) for each, cell in partial_sums)
-        for other in others:
-            total = single.add(total, other, wide)
-        self._store([single.convert(total, wide, dtype)], WORD(0))

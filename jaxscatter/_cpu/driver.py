@@ -22,7 +22,7 @@ from jaxscatter._cpu.formats import (
     SLAB_RANK,
     TILE,
 )
-from jaxscatter._cpu.intrinsics import at, call, call_api, fetch_add, stack_word
+from jaxscatter._cpu.intrinsics import at, call, call_api, fetch_add, greater, lesser, stack_word
 
 JOB = abi.words(
     "Job",
@@ -31,6 +31,7 @@ JOB = abi.words(
 )
 _ARGUMENTS = JOB.results + MOST_RESULTS - RESULT - 1  # so that a negative source finds its result
 _BUFFER_WORDS = len(BUFFER)
+_DATA = abi.BUFFER.data
 _ALIGNMENT = 128
 _POLLS = 10_000  # for about as long as putting a thread to sleep and waking it would take
 _PAGE = 4096
@@ -51,7 +52,7 @@ def execute(frame: Any, links_address: int) -> int:
 
     api, links, arguments = at(frame[FRAME.api]), at(links_address), at(frame[FRAME.args_args])
     count = frame[FRAME.args_size]
-    plan_address = at(arguments[count - 1])[abi.BUFFER.data]
+    plan_address = at(arguments[count - 1])[_DATA]
     plan = at(plan_address)
     batches = (plan[PLAN.tasks] - 1) // plan[PLAN.grain] + 1
 
@@ -59,7 +60,7 @@ def execute(frame: Any, links_address: int) -> int:
     error, _ = call_api(api[API.ThreadPool_NumThreads], frame[FRAME.ctx], cell)
     if error:  # there is no pool
         call_api(api[API.Error_Destroy], error)
-    workers = max(1, min(at(cell)[0], batches))
+    workers = greater(1, lesser(at(cell)[0], batches))
 
     header_bytes = 8 * (_ARGUMENTS + count) + _ALIGNMENT
     slot_bytes = plan[PLAN.slab_bytes] + plan[PLAN.tile_bytes]
@@ -80,9 +81,9 @@ def execute(frame: Any, links_address: int) -> int:
     job[JOB.links] = links_address
     job[JOB.set_available] = api[API.Future_SetAvailable]
     for number in range(count):
-        job[_ARGUMENTS + number] = at(arguments[number])[abi.BUFFER.data]
+        job[_ARGUMENTS + number] = at(arguments[number])[_DATA]
     for number in range(frame[FRAME.rets_size]):
-        result = at(at(frame[FRAME.rets_rets])[number])[abi.BUFFER.data]
+        result = at(at(frame[FRAME.rets_rets])[number])[_DATA]
         job[_ARGUMENTS + RESULT - number], size = result, plan[PLAN.result_bytes + number]
         if links[LINKS.advise] and size >= _HUGE_RESULT:
             # Faulting a fresh result in by small pages costs more than computing it.
@@ -117,7 +118,7 @@ def work(address: int) -> int:
         first = fetch_add(job, JOB.next_task, job[JOB.grain])
         if first >= job[JOB.tasks]:
             break
-        for task in range(first, min(first + job[JOB.grain], job[JOB.tasks])):
+        for task in range(first, lesser(first + job[JOB.grain], job[JOB.tasks])):
             call(links[LINKS.run_task], job, slot, task)
         if fetch_add(job, JOB.unfinished, -1) == 1:
             call_api(job[JOB.set_available], job[JOB.future])
@@ -154,7 +155,7 @@ def run_task(job: Any, slot: int, task: int) -> int:
                 block = task // nest[axis + AXIS.divisor] % nest[axis + AXIS.blocks]
                 length = nest[axis + AXIS.block]
                 if nest[axis + AXIS.bounds] < 0:
-                    length = min(length, nest[axis + AXIS.size] - block * length)
+                    length = lesser(length, nest[axis + AXIS.size] - block * length)
                 else:
                     bounds = at(tile + 8 * nest[axis + AXIS.bounds])
                     block, length = bounds[0], length * (bounds[1] - bounds[0])

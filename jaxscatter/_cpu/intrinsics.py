@@ -81,6 +81,17 @@ def fetch_add(_: Any, pointer: Any, offset: Any, amount: Any) -> Any:
     return types.int64(WORDS, types.int64, types.int64), emit
 
 
+def _choosing(relation: str) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(builder.icmp_signed(relation, *arguments), *arguments)
+
+    return intrinsic(lambda _, a, b: (types.int64(types.int64, types.int64), emit))
+
+
+# Numba compiles its own `min` and `max` as functions, which slows the first call.
+lesser, greater = _choosing("<"), _choosing(">")
+
+
 @intrinsic
 def lowest_bit(_: Any, word: Any) -> Any:
     """The place of the lowest set bit in a word that has one."""

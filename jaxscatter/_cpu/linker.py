@@ -9,9 +9,12 @@ import functools
 import importlib
 import importlib.resources
 import inspect
+import re
 import sys
 import threading
+import types
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import llvmlite
@@ -19,7 +22,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from jaxscatter._cpu import cache, codegen
-from jaxscatter._cpu.codegen import POINTER, WORD
+from jaxscatter._cpu.arithmetic import POINTER, WORD
 from jaxscatter._cpu.formats import LINKS
 from jaxscatter._cpu.kernel import Kernel
 
@@ -107,17 +110,34 @@ def _numba_ir(module: str, name: str) -> str:
         import numba
 
         function = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+        scope = {key: _as_constants(value) for key, value in function.__globals__.items()}
+        function = types.FunctionType(function.__code__, scope)
         arguments = [
             numba.types.CPointer(numba.int64) if argument in _POINTER_ARGUMENTS else numba.int64
             for argument in inspect.signature(function).parameters
         ]
-        compiled = numba.cfunc(numba.int64(*arguments), error_model="numpy")(function)
+        compiled = numba.cfunc(
+            numba.int64(*arguments),
+            error_model="numpy",
+            no_rewrites=True,
+            _nrt=False,
+            _dbg_optnone=True,  # `_compile` optimises, so Numba need not
+        )(function)
         # Numba forbids inlining a function into its C wrapper, and so into anything else.
-        parsed = _parse(compiled.inspect_llvm().replace(" noinline ", " alwaysinline "))
+        parsed = _parse(re.sub(r"\bnoinline( optnone)?\b", "alwaysinline", compiled.inspect_llvm()))
         parsed.get_function(compiled.native_name).name = name
         return str(parsed).encode()
 
     return cache.fetch(cache.digest(_build_key(), module, name), build).decode()
+
+
+def _as_constants(value: Any) -> Any:
+    """Numba builds all of a named tuple wherever one field is read, but not so for a module."""
+    if not hasattr(value, "_asdict"):
+        return value
+    module = types.ModuleType(type(value).__name__)
+    vars(module).update(value._asdict())
+    return module
 
 
 def _compile(sources: Sequence[str], entry: str) -> bytes:

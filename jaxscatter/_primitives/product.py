@@ -92,7 +92,7 @@ class Slopes(Shortcut):
 
     def results(self, layout: Layout, dtype: np.dtype) -> Sequence[tuple[Side, np.dtype]]:
         sides: tuple[Side, ...] = ("table", "values")
-        return [(side, part.dtype) for side in sides for part in unit(arithmetic_dtype(dtype))]
+        return [(side, x) for side in sides for x in (arithmetic_dtype(dtype), np.dtype(np.int32))]
 
     def compose(
         self, table: jax.Array, updates: jax.Array, indices: jax.Array, indexing: Indexing
