@@ -42,8 +42,9 @@ def test_notebook():
     assert "jaxscatter: 600" in output_of(start_python("-c", code))
 
 
-def test_graph_network_learns():
-    output = output_of(start_python("-m", "examples.gcn"))
+@pytest.mark.parametrize("example", ["gcn", "gat"])
+def test_graph_network_learns(example):
+    output = output_of(start_python(f"examples/{example}.py", PYTHONPATH=str(ROOT)))
     pattern = r"accuracy ([\d.]+)%.* (\d+) CPU kernel calls"
     (ours, kernels), (builtin, _) = re.findall(pattern, output)
     assert float(ours) > 90 and abs(float(ours) - float(builtin)) < 2
