@@ -49,15 +49,22 @@ def ordinals(layout: Layout) -> jax.Array:
     return lax.iota(position_dtype(layout.updates), math.prod(shape)).reshape(shape)
 
 
+def _least_and_greatest(
+    a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]
+) -> tuple[jax.Array, ...]:
+    return lax.min(a[0], b[0]), lax.max(a[1], b[1])
+
+
 def mark_lost(
     table: jax.Array, indices: jax.Array, layout: Layout, indexing: Indexing
 ) -> jax.Array:
     """Puts the fill value at position 0 of each lane that has an index out of range."""
     if layout.is_empty:
         return table
-    _, in_range = apply_mode(indices, layout.sizes, indexing)
-    first = (1,) * len(layout.sizes)
-    lost = (~in_range).any(tuple(layout.update_axes))
+    # XLA makes one loop of a reduction with two results, and three of `any` over a comparison.
+    zero, first = np.zeros((), indices.dtype), (1,) * len(layout.sizes)
+    extremes = lax.reduce((indices, indices), (zero, zero), _least_and_greatest, layout.update_axes)
+    lost = ~jnp.logical_and(*(apply_mode(x, layout.sizes, indexing)[1] for x in extremes))
     lost = lax.expand_dims(lost, range(layout.outer, layout.outer + len(first)))
     origin = (0,) * table.ndim
     old = lax.slice(table, origin, layout.with_middle(layout.values, first))

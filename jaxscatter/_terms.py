@@ -50,8 +50,8 @@ def identity(x: jax.Array) -> jax.Array:
     return x
 
 
-def one(*_: jax.Array) -> jax.Array:
-    return jnp.ones((), jnp.int32)
+def one(x: jax.Array, *_: jax.Array) -> jax.Array:
+    return jnp.ones_like(x, jnp.int32)
 
 
 def matches(candidate: jax.Array, best: jax.Array) -> jax.Array:

@@ -96,9 +96,14 @@ class Arithmetic:
             case "min" | "max":
                 return builder.select(self._compare("<" if name == "min" else ">", dtype, *x), *x)
             case "select_n":
-                choice = builder.select(builder.trunc(x[0], self._integers(1)), x[2], x[1])
+                which = builder.trunc(x[0], self._integers(1))
+                if kind(result) == "complex":
+                    which = self._shuffle(which, [part // 2 for part in range(2 * self.lanes)])
+                choice = builder.select(which, x[2], x[1])
                 choice.set_metadata("unpredictable", builder.module.add_metadata([]))
                 return choice
+            case "div" if kind(dtype) == "float":
+                return builder.fdiv(*x)
             case "and" | "or":
                 return getattr(builder, f"{name}_")(*x)
             case "shift_left":
@@ -119,6 +124,8 @@ class Arithmetic:
         return ir.VectorType(ir.IntType(bits), self.lanes)
 
     def _constant(self, value: Any, vector: ir.VectorType) -> ir.Value:
+        if isinstance(value, complex):
+            return ir.Constant(vector, [value.real, value.imag] * self.lanes)
         is_integer = isinstance(vector.element, ir.IntType)
         return ir.Constant(vector, [int(value) if is_integer else float(value)] * vector.count)
 
@@ -160,7 +167,7 @@ class Arithmetic:
         return self._shuffle(builder.fsub(by_real, by_imag), picks, builder.fadd(by_real, by_imag))
 
     def convert(self, x: ir.Value, source: np.dtype, target: np.dtype) -> ir.Value:
-        """Converts within one kind of dtype."""
+        """Converts within one kind of dtype, or a count to a float."""
         builder, vector = self.builder, self.type_of(target)
         halves = ir.VectorType(ir.HalfType(), self.lanes)
         if source == target:
@@ -178,6 +185,8 @@ class Arithmetic:
             if target == jnp.bfloat16:
                 return self._round_to_bfloat16(x)
             return builder.bitcast(builder.fptrunc(x, halves), vector)
+        if (source.kind, target.kind) == ("i", "f"):
+            return builder.sitofp(x, vector)
         if kind(source) != "integer":
             return (builder.fpext if target.itemsize > source.itemsize else builder.fptrunc)(
                 x, vector

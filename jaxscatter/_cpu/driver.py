@@ -26,8 +26,8 @@ from jaxscatter._cpu.intrinsics import at, call, call_api, fetch_add, greater, l
 
 JOB = abi.words(
     "Job",
-    "next_task unfinished references next_slot tasks grain slots slot_bytes plan links future "
-    "set_available results",
+    "turns unfinished references next_slot workers rounds tasks grain slots slot_bytes plan "
+    "links future set_available results",
 )
 _ARGUMENTS = JOB.results + MOST_RESULTS - RESULT - 1  # so that a negative source finds its result
 _BUFFER_WORDS = len(BUFFER)
@@ -61,8 +61,9 @@ def execute(frame: Any, links_address: int) -> int:
     if error:  # there is no pool
         call_api(api[API.Error_Destroy], error)
     workers = greater(1, lesser(at(cell)[0], batches))
+    rounds = (batches - 1) // workers + 1
 
-    header_bytes = 8 * (_ARGUMENTS + count) + _ALIGNMENT
+    header_bytes = 8 * (_ARGUMENTS + count + workers) + _ALIGNMENT
     slot_bytes = plan[PLAN.slab_bytes] + plan[PLAN.tile_bytes]
     address = call(links[LINKS.allocate], header_bytes + workers * slot_bytes)
     if not address:
@@ -70,8 +71,12 @@ def execute(frame: Any, links_address: int) -> int:
         return call_api(api[API.Error_Create], message, abi.RESOURCE_EXHAUSTED)[0]
 
     job = at(address)
-    job[JOB.next_task] = job[JOB.next_slot] = 0
-    job[JOB.unfinished] = batches + 1  # the extra one is held until there is a future to complete
+    job[JOB.next_slot] = 0
+    job[JOB.turns] = _ARGUMENTS + count
+    for number in range(workers):
+        job[job[JOB.turns] + number] = 0
+    job[JOB.unfinished] = rounds * workers + 1  # one is held until there is a future to complete
+    job[JOB.workers], job[JOB.rounds] = workers, rounds
     job[JOB.references] = workers + 1
     job[JOB.tasks] = plan[PLAN.tasks]
     job[JOB.grain] = plan[PLAN.grain]
@@ -111,13 +116,21 @@ def execute(frame: Any, links_address: int) -> int:
 
 
 def work(address: int) -> int:
+    """Runs the batches of this worker's own stretch of the tasks, and then helps with the others.
+
+    That keeps workers apart. Two that met in a new huge page would both clear it.
+    """
     job = at(address)
     links = at(job[JOB.links])
-    slot = job[JOB.slots] + fetch_add(job, JOB.next_slot, 1) * job[JOB.slot_bytes]
-    while True:
-        first = fetch_add(job, JOB.next_task, job[JOB.grain])
-        if first >= job[JOB.tasks]:
-            break
+    worker, workers, rounds = fetch_add(job, JOB.next_slot, 1), job[JOB.workers], job[JOB.rounds]
+    slot, emptied = job[JOB.slots] + worker * job[JOB.slot_bytes], 0
+    while emptied < workers:
+        stretch = (worker + emptied) % workers
+        turn = fetch_add(job, job[JOB.turns] + stretch, 1)
+        if turn >= rounds:
+            emptied += 1
+            continue
+        first = (stretch * rounds + turn) * job[JOB.grain]
         for task in range(first, lesser(first + job[JOB.grain], job[JOB.tasks])):
             call(links[LINKS.run_task], job, slot, task)
         if fetch_add(job, JOB.unfinished, -1) == 1:

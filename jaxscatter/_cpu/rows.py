@@ -154,7 +154,8 @@ class Rows:
                 cell = builder.alloca(arithmetic.type_of(wide))
             with builder.goto_block(before):
                 builder.store(arithmetic.zeros(wide), cell)
-            builder.store(arithmetic.add(builder.load(cell), *chunk(arithmetic, start), wide), cell)
+            (addend,) = chunk(arithmetic, start)
+            builder.store(arithmetic.add(builder.load(cell), addend, wide), cell)
             partial_sums.append((arithmetic, cell))
         single = Arithmetic(builder, 1)
         total, *others = (each.total(builder.load(cell), wide) for each, cell in partial_sums)

@@ -155,6 +155,7 @@ def plan_scatter(call: Call, starts: Sequence[Buffer]) -> tuple[Plan, bool]:
     space, tasks, first = _Space(call, list(old.values())), _Tasks(), call.results[0]
 
     searches = []
+    options: dict[str, Any]
     in_order = not call.reverse and call.fill is None
     if in_order and has_ranges(call.layout, call.indexing, first.dtype.itemsize):
         searches.append(space.make_ranges(tasks))
@@ -207,7 +208,6 @@ class _Tasks:
                     break
 
     def plan(self, results: Sequence[Buffer], nests: Sequence[Nest]) -> Plan:
-        # Long batches keep two threads from faulting in the same huge page.
         grain = max(1, self.count // (_BATCHES_PER_THREAD * thread_count()))
         tiles = [x for nest in nests for x in nest.operands if x.source == TILE]
         tile_bytes = max((tile.offset + tile.nbytes for tile in tiles), default=0)

@@ -18,19 +18,19 @@ from jaxscatter._dtypes import arithmetic_dtype, default_fill, is_inexact, widen
 from jaxscatter._layout import Indexing, Layout, Shape, Side
 from jaxscatter._positions import mark_lost
 from jaxscatter._reductions import UPDATE, Reduction
-from jaxscatter._terms import Sided, Term
+from jaxscatter._terms import Sided, Term, identity
 
 
 @dataclasses.dataclass(frozen=True)
 class Body:
     """What a kernel does to one element. `dtypes` are the arguments' before any were narrowed."""
 
-    term: Term | None
+    term: Term
     dtypes: tuple[np.dtype, ...]
     reduction: Reduction = UPDATE
 
     def __call__(self, old: jax.Array, *arguments: jax.Array) -> jax.Array:
-        if self.term is None:
+        if self.term is identity:  # a move, which keeps every bit
             (new,) = arguments
         else:
             wide = map(arithmetic_dtype, self.dtypes)
@@ -92,11 +92,11 @@ def scatter(
         return sweep(body, [(start, dtype)], arguments, where, writable=writable, fill=fill)[0]
 
     arrays, call = _describe(body, [("table", dtype, layout.table)], arguments, where, fill)
-    identity = body.reduction.identity(dtype)
+    neutral = body.reduction.identity(dtype)
     if body.reduction.sums and is_inexact(dtype):
-        identity = -identity  # adding 0.0 would change an untouched -0.0
+        neutral = -neutral  # adding 0.0 would change an untouched -0.0
     empty = _copy(
-        jnp.full((1,) * (1 + start.ndim), identity), (copies, *layout.table), dtype, arrays
+        jnp.full((1,) * (1 + start.ndim), neutral), (copies, *layout.table), dtype, arrays
     )
     (stacked,) = launch(schedule.plan_copies(call, copies), [*arrays, empty], {len(arrays): 0})
     table = reduce(merge, jnp.unstack(stacked), jnp.broadcast_to(start.astype(dtype), layout.table))
@@ -193,6 +193,8 @@ def _describe(
     arrays = [_regular(x, layout) if side == "table" else x for side, x in arguments]
     arrays += [jnp.broadcast_to(x, (*x.shape[:-1], len(layout.sizes))) for x in where.indices]
     buffers = [_buffer(number, x) for number, x in enumerate(arrays)]
-    results = [(side, Buffer(RESULT - n, *type_)) for n, (side, *type_) in enumerate(outputs)]
+    results = [
+        (side, Buffer(RESULT - n, dtype, shape)) for n, (side, dtype, shape) in enumerate(outputs)
+    ]
     inputs, indices = list(zip(sides, buffers, strict=False)), buffers[len(sides) :]
     return arrays, schedule.Call(layout, where.indexing, body, results, inputs, indices, fill)

@@ -18,7 +18,7 @@ from jaxscatter._primitives.definitions import full, fused_p, gather_p, scatter_
 from jaxscatter._primitives.shapes import fused_layout, split
 from jaxscatter._primitives.shortcuts import Shortcut, shortcut_p
 from jaxscatter._reductions import UPDATE, Reduction
-from jaxscatter._terms import Sided, Term
+from jaxscatter._terms import Sided, Term, identity
 
 
 def _lower(ctx: Any, function: Callable[..., Any], values: Sequence[Any]) -> Any:
@@ -62,7 +62,10 @@ def _gather_rule(
         )
 
     def run(_: bool, table: jax.Array, indices: jax.Array) -> jax.Array:
-        body, where = native.Body(None, (scalar.dtype,)), native.Where([indices], layout, indexing)
+        body, where = (
+            native.Body(identity, (scalar.dtype,)),
+            native.Where([indices], layout, indexing),
+        )
         return native.gather(body, [("table", table)], where, shape, scalar)
 
     return _lower_native(ctx, run, values)
@@ -83,7 +86,7 @@ def _scatter_rule(
         options = (layout, indexing, reduction, mark, chosen.ordered)
         return _lower(ctx, lambda t, u, i: xla.scatter(t, u, i, *options), values)
 
-    body = native.Body(None, (dtype,), reduction)
+    body = native.Body(identity, (dtype,), reduction)
     if factors := origins.weighted(values[1], ctx.avals_in[1], layout.inner):
         body = native.Body(jax.lax.mul, (dtype, dtype), reduction)
         values = (values[0], *factors, values[2])
@@ -109,12 +112,12 @@ def _fused_rule(ctx: Any, *values: Any, **params: Any) -> Any:
     def run(_: bool, *arrays: jax.Array) -> jax.Array:
         sided, indices = split(arrays, params["sides"])
         body = native.Body(params["term"], dtypes, reduction or UPDATE)
-        sided, where = body.without_unused(sided), native.Where(indices, layout, indexing)
+        used, where = body.without_unused(sided), native.Where(indices, layout, indexing)
         if reduction is None:
             fill = decode_fill(params["fill"], dtype)
-            return native.gather(body, sided, where, params["shape"], fill)
+            return native.gather(body, used, where, params["shape"], fill)
         start = jnp.full((1,) * len(layout.table), reduction.identity(wide))
-        return native.scatter(body, start, sided, where, wide).astype(dtype)
+        return native.scatter(body, start, used, where, wide).astype(dtype)
 
     return _lower_native(ctx, run, values)
 
@@ -168,12 +171,12 @@ def _unfused(
             _, in_range = apply_mode(own, layout.middle(getattr(layout, side)), indexing)
             values = jnp.where(in_range, values, decode_fill(fill, dtype))
         return values
-    identity = reduction.identity(wide)
+    neutral = reduction.identity(wide)
     if layout.source:
         _, in_range = apply_mode(indices["source"], layout.middle(layout.source), indexing)
-        values = jnp.where(in_range, values, identity)
+        values = jnp.where(in_range, values, neutral)
     values = full(layout.values, values)
-    return scatter(full(shape, identity), values, indices["table"], indexing, reduction).astype(
+    return scatter(full(shape, neutral), values, indices["table"], indexing, reduction).astype(
         dtype
     )
 

@@ -54,10 +54,10 @@ def _extreme_and_ties(
     where: native.Where,
     dtype: np.dtype,
 ) -> list[jax.Array]:
-    tables = [(table, dtype), _uniform(0, position_dtype(where.layout.updates), where)]
+    ties = _uniform(shortcut.include_self, position_dtype(where.layout.updates), where)
     fill = default_fill(dtype) if shortcut.mark else None
     step = _CountTies(shortcut.reduction)
-    return native.sweep(step, tables, [("values", updates)], where, fill=fill)
+    return native.sweep(step, [(table, dtype), ties], [("values", updates)], where, fill=fill)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +103,8 @@ def _slopes(
     shortcut: Slopes, table: jax.Array, updates: jax.Array, where: native.Where, dtype: np.dtype
 ) -> list[jax.Array]:
     """Records the product of the earlier factors, and joins the later ones on the way back."""
-    one, factors = unit(arithmetic_dtype(dtype)), (("values", updates),)
+    one = unit(arithmetic_dtype(dtype))
+    factors: Sided = [("values", updates)]
     tables = [_uniform(part, part.dtype, where) for part in one]
     forward = native.sweep(_record_earlier, tables, factors, where, records=[x.dtype for x in one])
     tables = [(part, part.dtype) for part in split(table.astype(one.mantissa.dtype))]

@@ -16,7 +16,7 @@ from jaxscatter._layout import Indexing, Layout
 from jaxscatter._positions import apply_mode, mark_lost, resolve
 from jaxscatter._reductions import UPDATE, Reduction
 
-_FEW_ROWS = 16
+_FEW_UPDATES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,10 +85,9 @@ def scatter(
     coordinates, in_range = _coordinates(indices, layout, indexing)
     unique = indexing.unique
     # Lost updates can carry their own mark to position 0, which needs no second pass and no
-    # collective. But on the CPU, choosing among many rows costs more than that pass.
+    # collective. But on the CPU, choosing among many updates costs more than that pass.
     can_carry = reduction is UPDATE or (is_inexact(table.dtype) and not unique)
-    many_rows = on_cpu and layout.per_index() != layout and layout.updates > _FEW_ROWS
-    if mark and can_carry and not many_rows:
+    if mark and can_carry and not (on_cpu and layout.updates > _FEW_UPDATES):
         coordinates, spoilt = jnp.where(in_range[..., None], coordinates, 0), ~in_range
         if reduction is UPDATE:  # NaN survives arithmetic, but not a later overwrite
             spoilt = spoilt.any(tuple(layout.update_axes), keepdims=True) & (coordinates == 0).all(

@@ -21,7 +21,7 @@ from jaxscatter._primitives.definitions import (
     scatter_p,
     with_result_type,
 )
-from jaxscatter._primitives.duplicates import count, winners
+from jaxscatter._primitives.duplicates import count, read_by_winners
 from jaxscatter._primitives.product import product_tangent
 from jaxscatter._primitives.shapes import fused_layout, result_side, split
 from jaxscatter._primitives.shortcuts import ExtremeAndTies
@@ -108,6 +108,14 @@ def _scatter_jvp(
     return result, _sharded_like(jax.typeof(result), tangent)
 
 
+def _share(tangent: jax.Array, ties: jax.Array) -> jax.Array:
+    return tangent / lax.max(ties, jnp.ones_like(ties)).astype(tangent.dtype)
+
+
+def _winners_share(x: jax.Array, best: jax.Array, tangent: jax.Array, ties: jax.Array) -> jax.Array:
+    return _share(if_winner(x, best, tangent), ties)
+
+
 def _shared_among_ties(
     extreme: ExtremeAndTies,
     primals: Sequence[jax.Array],
@@ -121,17 +129,28 @@ def _shared_among_ties(
     result = _sharded_like(jax.typeof(table), result)
     best, table, updates = lax.stop_gradient((result, table, updates))
     table_wins = matches(table, best) & (extreme.include_self | (ties == 0))
-    ties = jnp.maximum(ties + table_wins.astype(ties.dtype), 1)
 
     parts = []
     if table_dot is not None:
-        parts.append(jnp.where(table_wins, widen(table_dot), 0))
+        parts.append(_share(jnp.where(table_wins, widen(table_dot), 0), ties))
     if updates_dot is not None:
         arguments: Sided = [("values", updates), ("table", best), ("values", updates_dot)]
-        where = ([indices], indexing, best.shape, arithmetic_dtype(best.dtype))
-        parts.append(fused(if_winner, arguments, *where, reduction=ADD))
-    total = reduce(jnp.add, parts)
-    tangent = (total / ties.astype(total.dtype)).astype(result.dtype)
+        total = partial(
+            fused,
+            indices=[indices],
+            indexing=indexing,
+            shape=best.shape,
+            dtype=arithmetic_dtype(best.dtype),
+            reduction=ADD,
+        )
+        layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
+        if (
+            layout.is_static and layout.updates <= 2 * layout.positions
+        ):  # spares a pass over the table
+            parts.append(total(_winners_share, [*arguments, ("table", ties)]))
+        else:
+            parts.append(_share(total(if_winner, arguments), ties))
+    tangent = reduce(jnp.add, parts).astype(result.dtype)
     return result, _sharded_like(jax.typeof(result), tangent)
 
 
@@ -170,8 +189,7 @@ def _scatter_transpose(
 
         def read(cotangent: jax.Array, indices: jax.Array) -> jax.Array:
             if reduction is UPDATE:
-                unique = winners(indices, layout, indexing)
-                return gather(cotangent, unique, indexing.resolved(unique=True), layout.values)
+                return read_by_winners(cotangent, indices, layout, indexing)
             values = gather(cotangent, indices, indexing, layout.values)
             return -values if reduction is SUB else values
 

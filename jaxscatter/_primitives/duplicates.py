@@ -13,9 +13,10 @@ from jax import lax
 from jaxscatter._dtypes import position_dtype
 from jaxscatter._layout import Indexing, Layout, Side
 from jaxscatter._positions import apply_mode, keep, ordinals, resolve
-from jaxscatter._primitives.definitions import full, gather, scatter
+from jaxscatter._primitives.definitions import full, fused, gather, scatter
 from jaxscatter._primitives.shortcuts import Shortcut
 from jaxscatter._reductions import ADD, MAX, UPDATE
+from jaxscatter._terms import Sided, if_winner
 
 # Sorting one index costs about as much as filling this many table entries.
 SORT_COST = 256
@@ -37,19 +38,42 @@ def last_writer(indices: jax.Array, layout: Layout, indexing: Indexing) -> jax.A
     own = full(layout.values, ordinals(layout))
     if indexing.unique or layout.updates == 1 or layout.is_empty:
         return jnp.where(apply_mode(indices, layout.sizes, indexing)[1], own, -1)
-    if layout.is_static and math.prod(layout.table) > SORT_COST * math.prod(layout.values):
+    if _sorts(layout):
         runs = Runs.of(indices, layout, indexing)
         last = runs.scan(lax.max, runs.order, np.zeros((), own.dtype), reverse=True)
         return runs.unsort(jnp.where(runs.in_range, last, -1)).reshape(layout.values)
-    nobody = np.array(-1, own.dtype)
-    last = scatter(full(layout.table, nobody), own, indices, indexing, MAX)
-    return gather(last, indices, indexing, layout.values, nobody.tobytes())
+    last = _last_at_each_position(own, indices, layout, indexing)
+    return gather(last, indices, indexing, layout.values, np.array(-1, own.dtype).tobytes())
+
+
+def _sorts(layout: Layout) -> bool:
+    return layout.is_static and math.prod(layout.table) > SORT_COST * math.prod(layout.values)
+
+
+def _last_at_each_position(
+    own: jax.Array, indices: jax.Array, layout: Layout, indexing: Indexing
+) -> jax.Array:
+    return scatter(full(layout.table, np.array(-1, own.dtype)), own, indices, indexing, MAX)
 
 
 def winners(indices: jax.Array, layout: Layout, indexing: Indexing) -> jax.Array:
     """Resolved indices in which every update that a later one overwrites is out of range."""
     coordinates, _ = resolve(indices, layout.sizes, indexing)
     return keep(last_writer(indices, layout, indexing) == ordinals(layout), coordinates)
+
+
+def read_by_winners(
+    table: jax.Array, indices: jax.Array, layout: Layout, indexing: Indexing
+) -> jax.Array:
+    """A gather in which every value that a later one overwrites reads zero."""
+    if layout.per_index() != layout or indexing.unique or layout.is_empty or _sorts(layout):
+        unique = winners(indices, layout, indexing)
+        return gather(table, unique, indexing.resolved(unique=True), layout.values)
+    # With an index for each element, new indices would be as large as the result.
+    own = full(layout.values, ordinals(layout))
+    last = _last_at_each_position(own, indices, layout, indexing)
+    arguments: Sided = [("values", own), ("table", last), ("table", table)]
+    return fused(if_winner, arguments, [indices], indexing, layout.values, table.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

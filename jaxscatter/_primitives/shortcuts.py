@@ -49,7 +49,7 @@ class Shortcut(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class ExtremeAndTies(Shortcut):
-    """A scatter's minimum or maximum, and how many updates have that value."""
+    """A scatter's minimum or maximum, and how many of the values that took part equal it."""
 
     reduction: Reduction
     include_self: bool
@@ -68,10 +68,8 @@ class ExtremeAndTies(Shortcut):
         )
         ones = full(updates.shape, np.ones((), dtype))
         arguments: Sided = [("values", updates), ("table", best), ("values", ones)]
-        return [
-            best,
-            fused(if_winner, arguments, [indices], indexing, best.shape, dtype, reduction=ADD),
-        ]
+        ties = fused(if_winner, arguments, [indices], indexing, best.shape, dtype, reduction=ADD)
+        return [best, ties + matches(table, best).astype(dtype) if self.include_self else ties]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,8 +121,9 @@ def _shape_rule(
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
     avals = _shape_rule(*map(jax.typeof, primals), **params)
-    compose = partial(params["shortcut"].compose, indexing=params["indexing"])
-    compose = with_result_type(avals, compose)
+    compose = with_result_type(
+        avals, partial(params["shortcut"].compose, indexing=params["indexing"])
+    )
     varied = tuple(map(ad.instantiate_zeros, tangents[:2]))
     return jax.jvp(lambda *pair: compose(*pair, primals[2]), tuple(primals[:2]), varied)
 
