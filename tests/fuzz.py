@@ -5,17 +5,24 @@ The long run: `python -m tests.fuzz --programs 2000 --inputs 50`.
 
 import collections
 import faulthandler
+from functools import partial
 
 import jax
 import numpy as np
 from absl import app, flags
 
 from tests import fake_xla
-from tests.problems import Problem
+from tests.problems import Edges, Problem
 from tests.support import IMPLEMENTATIONS
 
-# Unconstrained draws seldom reach tiles or copies of the table.
-_LEANINGS = ({}, {}, {}, {"form": "elements", "rank": 3}, {"rank": 1, "budget": 30, "updates": 900})
+# Unconstrained draws seldom reach tiles, ranges or copies of the table.
+_DRAWS = (
+    *[Problem.draw] * 3,
+    partial(Problem.draw, form="elements", rank=3),
+    partial(Problem.draw, rank=1, budget=30, updates=900),
+    Edges.draw,
+    Edges.draw,
+)
 
 
 def run(seeds, inputs):
@@ -24,9 +31,7 @@ def run(seeds, inputs):
     for seed in seeds:
         random, runtime = np.random.default_rng(seed), fake_xla.Runtime()
         with jax.enable_x64(True), fake_xla.small_machine(random), runtime.installed():
-            check = Problem.draw(random, **_LEANINGS[seed % len(_LEANINGS)]).checker(
-                random, IMPLEMENTATIONS
-            )
+            check = _DRAWS[seed % len(_DRAWS)](random).checker(random, IMPLEMENTATIONS)
             for _ in range(inputs):
                 runtime.threads = int(random.choice([0, 1, 2, 5]))
                 runtime.at_end, runtime.late = random.random(2) < (0.5, 0.2)
@@ -48,10 +53,12 @@ def _schedules(plans):
         found = {
             "one task": plan.tasks == 1,
             "many tasks": plan.tasks > 1,
-            "tiles": plan.tile_bytes,
+            "tiles": plan.tile_bytes > 64,
             "copies": any(any(axis.jumps.values()) for axis in axes),
             "owners": any(kernel.loop == "owned" for kernel in kernels),
             "rows": any(kernel.width != 1 and kernel.coordinates for kernel in kernels),
+            "ranges": any(kernel.loop == "bounds" for kernel in kernels),
+            "held rows": any(kernel.holds for kernel in kernels),
             "prefetching": any(kernel.lookahead for kernel in kernels),
         }
         yield from (name for name, present in found.items() if present)

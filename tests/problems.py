@@ -1,4 +1,4 @@
-"""Random calls of the scatters and gathers, and their check against the reference loops."""
+"""Random calls of the public functions, and their check against the reference loops."""
 
 import dataclasses
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxscatter as js
 from tests import reference
-from tests.support import REDUCTIONS, assert_close
+from tests.support import REDUCTIONS, assert_close, assert_trees_close
 
 FORMS = ("elements", "slices", "nd")
 MODES = ("strict", "drop", "fill", "clip", "wrap", "checkify", "promise_in_bounds")
@@ -177,3 +177,81 @@ class Problem:
         if mode == "promise_in_bounds" and len(kept) < len(targets):
             return False
         return not self.promises["unique_indices"] or len(set(kept)) == len(kept)
+
+
+@dataclasses.dataclass
+class Edges:
+    """A call of `gather_reduce` or of a segment function. Promises of order are kept or broken."""
+
+    operation: str
+    fused: bool
+    rows: tuple
+    edges: int
+    length: int
+    lanes: int
+    index_dtype: np.dtype
+    order: str
+
+    @classmethod
+    def draw(cls, random):
+        fused = random.random() < 0.6
+        operation = _pick(
+            random,
+            ("add", "add", "mean", "min", "max") if fused else ("sum", "max", "argmin", "prod"),
+        )
+        row = _pick(random, ((), (3,), (16,), (37,), (70,), (2, 8), (3, 5)))
+        sizes = _pick(random, (1, 9, 70, 300, 300)), _pick(random, (1, 2, 11, 11, 60))
+        order = _pick(random, ("raw", "promised", "promised", "prepared"))
+        rows, lanes = (_pick(random, (1, 7, 50)), *row), int(random.integers(len(row) + 1))
+        return cls(operation, fused, rows, *sizes, lanes, _pick(random, INDEX_DTYPES), order)
+
+    def _ends(self, random, length):
+        info, ends = (
+            np.iinfo(self.index_dtype),
+            random.integers(0, length, self.edges).astype(object),
+        )
+        wild = np.array([max(-1, info.min), length, info.min, info.max], object)
+        lost = random.random(self.edges) < _pick(random, (0, 0.02, 0.3))
+        return np.where(lost, random.choice(wild, self.edges), ends).astype(self.index_dtype)
+
+    def _call(self, implementation, data, sources, ids, weights):
+        options = {"implementation": implementation, "indices_are_sorted": self.order == "promised"}
+        ids = js.Segments.from_ids(ids, self.length) if self.order == "prepared" else ids
+        if not self.fused:
+            return getattr(js, f"segment_{self.operation}")(data, ids, self.length, **options)
+        options |= {"weights": weights, "reduction": self.operation}
+        return js.gather_reduce(data, sources, ids, self.length, **options)
+
+    def checker(self, random, implementations):
+        """Gradients are compared between the implementations."""
+
+        @partial(jax.jit, static_argnums=0)
+        def run(implementation, *arguments):
+            def loss(*arguments):
+                result = self._call(implementation, *arguments)
+                return jnp.sin(jnp.clip(result.astype(float), -99, 99)).sum(), result
+
+            return jax.grad(loss, (0, 3), has_aux=True)(*arguments)
+
+        def check():
+            shape = self.rows if self.fused else (self.edges, *self.rows[1:])
+            data = random.choice([1, -1, 2, 0.5, -2, -0.5], shape)
+            weights = random.integers(-2, 3, (self.edges, *self.rows[1:][: self.lanes])) / 2
+            sources, ids = self._ends(random, self.rows[0]), self._ends(random, self.length)
+            specified = self.order != "promised" or random.random() < 0.7
+            if self.order == "promised" and specified:
+                ids = np.sort(ids)
+            if self.fused:
+                expected = reference.gather_reduce(
+                    data, sources, ids, weights, self.length, self.operation
+                )
+            else:
+                expected = reference.segments(self.operation, data, ids, self.length)
+            results = jax.device_get(
+                [run(each, data, sources, ids, weights) for each in implementations]
+            )
+            for gradients, actual in results if specified else ():
+                assert_close(actual, expected, message=str(self))
+                assert_trees_close(gradients, results[0][0], 1e-9)
+
+        return check

@@ -158,3 +158,24 @@ def segments(name, data, ids, length, axis=0, ddof=0):
                 value = members[value] if name.startswith("arg") else value
                 result[(*outer, members if per_entry else segment, *inner)] = value
     return result.reshape(data.shape) if per_entry else result
+
+
+def gather_reduce(data, sources, ids, weights, length, reduction="add", mode="drop"):
+    dtype = data.dtype if reduction != "mean" or is_inexact(data.dtype) else np.dtype(np.float32)
+    weights = np.ones(ids.shape, dtype) if weights is None else weights
+    landed = collections.defaultdict(list)
+    for edge in np.ndindex(ids.shape):
+        source = position(((), [int(sources[edge])], ()), data.shape, mode, False)
+        target = position(((), [int(ids[edge])], ()), (length,), mode, False)
+        for lane in np.ndindex(data.shape[1:]) if source and target else ():
+            weight = weights[(edge + lane)[: weights.ndim]].astype(dtype).item()
+            message = data[source + lane].astype(dtype).item() * weight
+            landed[target + lane].append(_fold("add", [message], dtype))
+    limits = (-np.inf, np.inf) if is_inexact(dtype) else (False, True)
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype).min, np.iinfo(dtype).max
+    empty = {"max": limits[0], "min": limits[1]}.get(reduction, 0)
+    result = np.full((length, *data.shape[1:]), empty, dtype)
+    for target, items in landed.items():
+        result[target] = _fold(reduction, items, dtype)
+    return result

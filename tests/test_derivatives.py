@@ -159,6 +159,13 @@ class TransposeTest(parameterized.TestCase):
 
 
 class EdgeTest(parameterized.TestCase):
+    @on_both(dtype=(np.complex64, jnp.bfloat16, jnp.float8_e5m2, np.int32))
+    def test_only_the_last_element_gets_gradient(self, implementation, dtype):
+        cotangent, indices = np.array([[3, 5], [7, 2]]).astype(dtype), [[1, 1], [0, 2]]
+        options = {"axis": 1, "mode": "drop", "implementation": implementation}
+        write = partial(js.scatter_elements, np.zeros_like(cotangent), indices, **options)
+        assert_close(jax.linear_transpose(write, cotangent)(cotangent)[0], [[0, 5], [7, 0]])
+
     @on_both()
     def test_products_that_overflow_or_underflow(self, implementation):
         cases = [

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import ctypes
+import math
 import re
 from functools import partial
 from unittest import mock
@@ -14,6 +15,7 @@ from absl.testing import parameterized
 
 import jaxscatter as js
 from jaxscatter._cpu import abi, nests, schedule
+from jaxscatter._lowering import native
 from tests import fake_xla, fuzz, reference
 from tests.support import assert_close, lowered_text, output_of, start_python, uses_kernel
 
@@ -34,9 +36,10 @@ def added(data, indices, updates):
 
 class MemorySafetyTest(parameterized.TestCase):
     def test_fuzzed_calls_reach_every_schedule(self):
-        reached = fuzz.run(range(150), inputs=6)
+        reached = fuzz.run(range(175), inputs=6)
         self.assertContainsSubset(
-            ["copies", "owners", "tiles", "rows", "prefetching", "one task"], reached
+            ["copies", "owners", "tiles", "rows", "ranges", "held rows", "prefetching", "one task"],
+            reached,
         )
 
     @parameterized.parameters("prod", "std", "argmax", "softmax")
@@ -120,6 +123,42 @@ class ScheduleTest(parameterized.TestCase):
         for donated in ((), 0):
             scatter = jax.jit(partial(js.scatter_add, **options), donate_argnums=donated)
             assert_close(scatter(jnp.array(data), indices, updates), total)
+
+    @parameterized.parameters(
+        *(
+            ("segment_sum", shape, length, ascending)
+            for shape, length in [
+                ((10**6, 64), 10**5),
+                ((200_000, 128), 10**4),
+                ((4 * 10**6,), 10**7),
+            ]
+            for ascending in (False, True)
+        ),
+        ("segment_sum", (4 * 10**6,), 256, False),
+        ("segment_sum", (40_960, 128), 399, False),
+        ("segment_argmax", (10**6, 64), 10**5, False),
+        ("scatter_add", (2048, 2048), 0, False),
+        ("scatter_add", (2048, 2048), 1, False),
+        ("gather", (64, 128, 512), 1, False),
+    )
+    def test_work_and_scratch_on_64_cores(self, name, shape, length_or_axis, ascending):
+        data, function = jax.ShapeDtypeStruct(shape, np.float32), getattr(js, name)
+        indices = jax.ShapeDtypeStruct(shape[:1] if "segment" in name else shape, np.int32)
+        arguments = (data, indices, data)[: 2 + (name == "scatter_add")]
+        with (
+            mock.patch.object(schedule, "thread_count", return_value=64),
+            mock.patch.object(native, "launch", wraps=native.launch) as launch,
+        ):
+            jax.jit(lambda *xs: function(*xs, length_or_axis, indices_are_sorted=ascending)).lower(
+                *arguments
+            )
+        plan, size = launch.call_args.args[0], 4 * math.prod(shape)
+        self.assertBetween(plan.tasks // plan.grain, 16, size >> 14)
+        self.assertLessEqual(plan.tile_bytes, 2 << 20)
+        # Owners each read all the indices, and each copy of the table is cleared and merged.
+        self.assertLessEqual(plan.nests[0].owners * indices.size * 4, 16 * size)
+        if len(plan.results[0].shape) > len(shape):
+            self.assertLess(plan.results[0].nbytes, size // 4)
 
     def test_every_thread_treats_subnormals_alike(self):
         tiny, indices = np.full((64, 16384), 1e-40, np.float32), np.zeros((64, 16384), np.int32)
