@@ -92,8 +92,7 @@ def execute(frame: Any, links_address: int) -> int:
         job[_ARGUMENTS + RESULT - number], size = result, plan[PLAN.result_bytes + number]
         if links[LINKS.advise] and size >= _HUGE_RESULT:
             # Faulting a fresh result in by small pages costs more than computing it.
-            start = (result + _PAGE - 1) & -_PAGE
-            call(links[LINKS.advise], start, (result + size - start) & -_PAGE, _MADV_HUGEPAGE)
+            call(links[LINKS.advise], result & -_PAGE, size + result % _PAGE, _MADV_HUGEPAGE)
 
     for _ in range(workers - 1):
         schedule = api[API.ThreadPool_Schedule]
