@@ -184,6 +184,18 @@ class DerivativeTest(parameterized.TestCase):
         expected = derivative(getattr(jax.nn, name))(x.astype(np.float32))
         np.testing.assert_allclose(np.asarray(actual, np.float32), expected, 2**-8)
 
+    @on_both(mode=("drop", "strict"))
+    def test_softmax_ignores_the_tangents_of_padding(self, implementation, mode):
+        softmax = partial(segment("softmax", implementation), num_segments=1, mode=mode)
+
+        @jax.jit
+        def both_ways(x, ids):
+            function = partial(softmax, segment_ids=ids)
+            return jax.jvp(function, (0 * x,), (x,))[1], jax.vjp(function, 0 * x)[1](x)[0]
+
+        for derivative in both_ways(jnp.array([4, nan, 0]), jnp.array([0, 1, 0])):
+            assert_close(derivative, [1, 0, -1])
+
     @on_both()
     def test_masked_logits(self, implementation):
         x, ids = jnp.array([-inf, -inf, -inf, 0, 0]), [0, 0, 1, 1, 1]

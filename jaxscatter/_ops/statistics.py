@@ -1,5 +1,6 @@
-"""How each segment statistic is computed. Padding never reaches a term, so none is masked here."""
+"""How each segment statistic is computed. Padding never reaches a term."""
 
+import dataclasses
 from functools import partial
 
 import jax
@@ -132,18 +133,38 @@ def _logsumexp(grouping: Grouping, data: jax.Array) -> jax.Array:
     return widen(peak) + jnp.log(total)
 
 
-def _softmax(grouping: Grouping, data: jax.Array, *, log: bool) -> jax.Array:
+def _log_softmax(grouping: Grouping, data: jax.Array) -> jax.Array:
     # Widened first, so that the two parts of a gradient cancel before they are rounded.
     dtype, data = float_dtype(data.dtype), widen(_as_float(data))
     peak, total = _peak_and_total(grouping, data)
-    return grouping.map_term(
-        _log_probability if log else _probability,
-        ("values", data),
-        ("table", peak),
-        ("table", jnp.log(total) if log else 1 / total),
-        dtype=dtype,
-        padding=float(extreme(dtype, highest=False)) if log else 0,
-    )
+    arguments: Sided = (("values", data), ("table", peak), ("table", jnp.log(total)))
+    lowest = float(extreme(dtype, highest=False))
+    return grouping.map_term(_log_probability, *arguments, dtype=dtype, padding=lowest)
+
+
+def _softmax(grouping: Grouping, data: jax.Array) -> jax.Array:
+    return _probabilities(grouping, _as_float(data))
+
+
+@jax.custom_jvp
+def _probabilities(grouping: Grouping, data: jax.Array) -> jax.Array:
+    peak, total = _peak_and_total(grouping, data)
+    arguments: Sided = (("values", data), ("table", peak), ("table", 1 / total))
+    return grouping.map_term(_probability, *arguments, dtype=data.dtype, padding=0)
+
+
+@_probabilities.defjvp
+def _probabilities_jvp(
+    primals: tuple[Grouping, jax.Array], tangents: tuple[Grouping, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    # In terms of the result, which spares a pass and every exponential.
+    (grouping, data), tangent = primals, widen(tangents[1])
+    p = _probabilities(grouping, widen(data))
+    grouping = dataclasses.replace(grouping, strict=False)
+    mean = grouping.reduce_term(lax.mul, ("values", p), ("values", tangent), dtype=p.dtype)
+    shared = grouping.map_term(lax.mul, ("values", p), ("table", -mean), dtype=p.dtype, padding=0)
+    own = jnp.where(p > 0, jnp.where(p > 0, p, 0) * tangent, 0)  # padding can hold NaN in either
+    return p.astype(data.dtype), (own + shared).astype(data.dtype)
 
 
 SUM = Statistic("segment_sum", partial(Grouping.reduce, reduction=ADD))
@@ -157,7 +178,5 @@ COUNT = Statistic("segment_count", lambda grouping, _: grouping.count(), dtype=_
 ARGMIN = Statistic("segment_argmin", partial(_first_winner, reduction=MIN), _REAL, _index_dtype)
 ARGMAX = Statistic("segment_argmax", partial(_first_winner, reduction=MAX), _REAL, _index_dtype)
 LOGSUMEXP = Statistic("segment_logsumexp", _logsumexp, _REAL, float_dtype)
-SOFTMAX = Statistic("segment_softmax", partial(_softmax, log=False), _REAL, float_dtype, False)
-LOG_SOFTMAX = Statistic(
-    "segment_log_softmax", partial(_softmax, log=True), _REAL, float_dtype, False
-)
+SOFTMAX = Statistic("segment_softmax", _softmax, _REAL, float_dtype, False)
+LOG_SOFTMAX = Statistic("segment_log_softmax", _log_softmax, _REAL, float_dtype, False)
