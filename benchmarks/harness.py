@@ -118,7 +118,7 @@ def _wait_until_idle() -> None:
         busy = time.process_time() - start
 
 
-def _seconds(run: Callable[[], Any]) -> float:
+def seconds(run: Callable[[], Any]) -> float:
     """The mean over enough calls to be measured."""
     calls, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < _SHORTEST_SAMPLE:
@@ -137,7 +137,7 @@ def measure(case: Case, rounds: int) -> dict[str, float]:
     for number in range(rounds):
         for name in running:
             _wait_until_idle()
-            samples[name].append(_seconds(case.contestants[name]))
+            samples[name].append(seconds(case.contestants[name]))
         if number == 1:
             limit = _FAR_BEHIND * min(min(samples[name]) for name in running if name != OURS)
             running = [name for name in running if name == OURS or min(samples[name]) < limit]
@@ -157,5 +157,5 @@ def bandwidths() -> tuple[float, float]:
         pages.madvise(mmap.MADV_HUGEPAGE)
         torch.frombuffer(pages, dtype=array.dtype).fill_(1)
 
-    read, write = (min(_seconds(run) for _ in range(7)) for run in (array.sum, fill_new_pages))
+    read, write = (min(seconds(run) for _ in range(7)) for run in (array.sum, fill_new_pages))
     return array.nbytes / read, array.nbytes / write

@@ -52,7 +52,7 @@ def _ratios(results: Sequence[Result], peer: str | None = None) -> list[float]:
     return [ratio for result in results if (ratio := result.ratio(peer))]
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "".join(f"| {' | '.join(map(str, cells))} |\n" for cells in lines)
 
@@ -69,7 +69,7 @@ def cells(result: Result) -> list[str]:
 
 def cases(results: Sequence[Result]) -> str:
     times = ["Floor", "New pages", "Ours", *_PEERS.values()]
-    return _table(
+    return table(
         ["Family", "Case", "Indices", *times, "Ratio", "Differs"], list(map(cells, results))
     )
 
@@ -82,7 +82,7 @@ def summary(groups: Groups) -> str:
         [name, len(results), *(figure(_ratios(results, peer)) for peer in (None, JAX, TORCH))]
         for name, results in groups.items()
     ]
-    return _table(["Family", "Cases", "vs the fastest peer", "vs JAX", "vs PyTorch"], rows)
+    return table(["Family", "Cases", "vs the fastest peer", "vs JAX", "vs PyTorch"], rows)
 
 
 def chart(groups: Groups, title: str, path: pathlib.Path) -> None:

@@ -40,7 +40,7 @@ def matrices(graph: training.Graph) -> tuple[Sparse, Sparse]:
     degrees = js.segment_count(graph.receivers)
     scales = degrees[graph.senders] ** -0.5 * degrees[graph.receivers.ids] ** -0.5
     nodes, words = jnp.nonzero(graph.features)
-    rows = js.Segments.from_ids(nodes, len(degrees), indices_are_sorted=True)
+    rows = js.Segments.from_ids(nodes, len(degrees))
     return Sparse(graph.receivers, graph.senders, scales), Sparse(
         rows, words, graph.features[nodes, words]
     )

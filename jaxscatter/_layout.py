@@ -18,6 +18,8 @@ from typing import Any, Literal
 
 Shape = tuple[Any, ...]  # dimensions are symbolic under `jax.export`
 Side = Literal["table", "values", "source"]
+# Indices that only the caller says are ascending are checked before a kernel relies on it.
+Order = Literal["any", "promised", "ascending"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Indexing:
     mode: Literal["drop", "clip", "wrap"] = "drop"
     wrap_negative: bool = False
     unique: bool = False
-    ascending: bool = False
+    order: Order = "any"
     deterministic: bool = False
     implementation: str | None = None
 
@@ -38,10 +40,10 @@ class Indexing:
 
     def resolved(self, *, unique: bool = False) -> "Indexing":
         """For indices of our own making, which are in range or meant to be dropped."""
-        return self.replace(mode="drop", wrap_negative=False, unique=unique, ascending=False)
+        return self.replace(mode="drop", wrap_negative=False, unique=unique, order="any")
 
     def without_promises(self) -> "Indexing":
-        return self.replace(unique=False, ascending=False)
+        return self.replace(unique=False, order="any")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -201,7 +201,7 @@ class Edges:
         )
         row = _pick(random, ((), (3,), (16,), (37,), (70,), (2, 8), (3, 5)))
         sizes = _pick(random, (1, 9, 70, 300, 300)), _pick(random, (1, 2, 11, 11, 60))
-        order = _pick(random, ("raw", "promised", "promised", "prepared"))
+        order = _pick(random, ("raw", "promised", "prepared", "ascending"))
         rows, lanes = (_pick(random, (1, 7, 50)), *row), int(random.integers(len(row) + 1))
         return cls(operation, fused, rows, *sizes, lanes, _pick(random, INDEX_DTYPES), order)
 
@@ -216,7 +216,10 @@ class Edges:
 
     def _call(self, implementation, data, sources, ids, weights):
         options = {"implementation": implementation, "indices_are_sorted": self.order == "promised"}
-        ids = js.Segments.from_ids(ids, self.length) if self.order == "prepared" else ids
+        if self.order == "prepared":
+            ids = js.Segments.from_ids(ids, self.length)
+        if self.order == "ascending":
+            ids = js.Segments(ids, self.length, None, None)
         if not self.fused:
             return getattr(js, f"segment_{self.operation}")(data, ids, self.length, **options)
         options |= {"weights": weights, "reduction": self.operation}
@@ -238,8 +241,7 @@ class Edges:
             data = random.choice([1, -1, 2, 0.5, -2, -0.5], shape)
             weights = random.integers(-2, 3, (self.edges, *self.rows[1:][: self.lanes])) / 2
             sources, ids = self._ends(random, self.rows[0]), self._ends(random, self.length)
-            specified = self.order != "promised" or random.random() < 0.7
-            if self.order == "promised" and specified:
+            if self.order == "ascending" or random.random() < 0.5:
                 ids = np.sort(ids)
             if self.fused:
                 expected = reference.gather_reduce(
@@ -250,7 +252,7 @@ class Edges:
             results = jax.device_get(
                 [run(each, data, sources, ids, weights) for each in implementations]
             )
-            for gradients, actual in results if specified else ():
+            for gradients, actual in results:
                 assert_close(actual, expected, message=str(self))
                 assert_trees_close(gradients, results[0][0], 1e-9)
 

@@ -149,9 +149,9 @@ class ScheduleTest(parameterized.TestCase):
             mock.patch.object(schedule, "thread_count", return_value=64),
             mock.patch.object(native, "launch", wraps=native.launch) as launch,
         ):
-            jax.jit(lambda *xs: function(*xs, length_or_axis, indices_are_sorted=ascending)).lower(
-                *arguments
-            )
+            if ascending:
+                arguments = data, js.Segments(indices, length_or_axis, None, None)
+            jax.jit(lambda *xs: function(*xs, length_or_axis)).lower(*arguments)
         plan, size = launch.call_args.args[0], 4 * math.prod(shape)
         self.assertBetween(plan.tasks // plan.grain, 16, size >> 14)
         self.assertLessEqual(plan.tile_bytes, 2 << 20)

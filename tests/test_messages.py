@@ -98,6 +98,31 @@ class ValueTest(parameterized.TestCase):
         options = {"reduction": reduction, "implementation": implementation}
         assert_close(js.gather_reduce([0.0], [0, 1], [0, 1], fill_value=7, **options), [0, 7])
 
+    @on_both(shape=((), (1,), (1, 2), (1, 1, 3), (40, 1, 3)))
+    def test_repeated_weights(self, implementation, shape):
+        data, sources, ids, _ = graph(row=(2, 3))
+        sources[sources == 0], data[0] = 1, nan
+        weights = np.random.default_rng(0).integers(1, 4, shape).astype(np.float32)
+
+        def whole(w):
+            return jnp.broadcast_to(w.reshape(*shape, *[1] * (3 - len(shape))), (40, 2, 3))
+
+        def total(x, w):
+            return ours(x, sources, js.Segments.from_ids(ids, 5), w, implementation=implementation)
+
+        assert_close(total(data, weights), theirs(data, sources, ids, np.asarray(whole(weights))))
+        expected = jax.grad(lambda x, w: (total(x, whole(w)) ** 2).sum(), (0, 1))(data, weights)
+        assert_trees_close(
+            jax.grad(lambda *xs: (total(*xs) ** 2).sum(), (0, 1))(data, weights), expected
+        )
+
+    @on_both()
+    def test_empty_extremes_without_infinity(self, implementation):
+        data = jnp.ones(2, jnp.float8_e4m3fn)
+        for reduction, empty in (("max", -448), ("min", 448)):
+            options = {"reduction": reduction, "implementation": implementation}
+            assert_close(js.gather_reduce(data, [0], [0], 2, **options), [1, empty])
+
     @on_both()
     def test_long_sums_do_not_stall(self, implementation):
         for dtype, edges in ((jnp.bfloat16, 4096), (np.float32, 1 << 18)):
@@ -112,7 +137,8 @@ class ValueTest(parameterized.TestCase):
         (ValueError, "Did you mean 'add'", {"reduction": "sum"}),
         (ValueError, "must be one of", {"reduction": "mul"}),
         (TypeError, "sources must be integers", {"sources": [0.0, 1.0]}),
-        (ValueError, "prepared for 2", {"segment_ids": js.Segments(np.arange(2), 2)}),
+        (ValueError, "prepared for 2", {"segment_ids": js.Segments(np.arange(2), 2, None, None)}),
+        (TypeError, "is a Segments", {"sources": js.Segments(np.arange(2), 2, None, None)}),
     )
     def test_errors(self, error, message, changes):
         call = {"data": np.ones((2, 3)), "sources": [0, 1], "segment_ids": [0, 1]}
@@ -156,6 +182,14 @@ class DerivativeTest(parameterized.TestCase):
 
         with jax.enable_x64(True):
             check_grads(jax.jit(function), (data, weights), 3, ["rev"], 1e-3, 1e-3)
+
+    @on_both(reduction=("add", "mean"))
+    def test_linear_transpose(self, implementation, reduction):
+        data, sources, ids, weights = graph()
+        options = {"reduction": reduction, "implementation": implementation}
+        cotangent, function = data[:5], lambda x: ours(x, sources, ids, weights, **options)
+        _, pull = jax.vjp(lambda x: dense(reduction, sources, ids, x, weights), data)
+        assert_trees_close(jax.linear_transpose(function, data)(cotangent), pull(cotangent))
 
     @on_both()
     def test_narrow_gradients_round_once(self, implementation):
@@ -201,22 +235,42 @@ class TransformTest(parameterized.TestCase):
         gradient = jax.grad(lambda *xs: function(*xs).sum(), (0, 3))
         self.assertNotIn("custom_call", lowered_text(gradient, *arrays, platform="cuda"))
 
-    @parameterized.parameters(AxisType.Auto, AxisType.Explicit, "shard_map")
-    def test_sharded_edges(self, kind):
+    def test_explicit_sharding_of_later_axes(self):
+        mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,))
+        data, sources, ids, weights = graph((5, 8), (2, 4))
+        with jax.set_mesh(mesh):
+            x, (s, i, w) = (
+                placed(mesh, data, None, None, "x"),
+                (placed(mesh, x, None, "x") for x in (sources, ids, weights)),
+            )
+            for segments in (i, js.Segments.from_ids(i, 5)):
+                assert_close(ours(x, s, segments, w), theirs(data, sources, ids, weights))
+            segments = jax.jit(lambda n: js.Segments.from_lengths(n, 3))(
+                placed(mesh, np.array([1, 2]), "x")
+            )
+            assert_close(segments.ids, [0, 1, 1])
+
+    @parameterized.product(
+        kind=(AxisType.Auto, AxisType.Explicit, "shard_map"), reduction=("add", "mean")
+    )
+    def test_sharded_edges(self, kind, reduction):
         mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto if kind == "shard_map" else kind,))
-        data, *edges = graph()
+        (data, *edges), function = graph(), partial(ours, reduction=reduction)
 
         def local(*arrays):
-            return jax.lax.psum(ours(*arrays, implementation="native"), "x")
+            return jax.lax.psum(function(*arrays, implementation="native"), "x")
+
+        def by_halves(x, *edges):
+            return sum(function(x, *(each[half] for each in edges)) for half in np.s_[:20, 20:])
 
         def value_and_gradients(function):
             return jax.jit(jax.value_and_grad(lambda *xs: (function(*xs) ** 2).sum(), (0, 3)))
 
         specs = (PartitionSpec(), *[PartitionSpec("x")] * 3)
         mapped = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=PartitionSpec())
-        expected = value_and_gradients(ours)(data, *edges)
+        expected = value_and_gradients(by_halves if kind == "shard_map" else function)(data, *edges)
         with jax.set_mesh(mesh):
-            run = value_and_gradients(mapped if kind == "shard_map" else ours)
+            run = value_and_gradients(mapped if kind == "shard_map" else function)
             assert_trees_close(run(data, *(placed(mesh, x, "x") for x in edges)), expected)
 
 
@@ -224,10 +278,11 @@ class MemoryTest(parameterized.TestCase):
     @parameterized.product(reduction=REDUCTIONS, dtype=(np.float32, jnp.bfloat16))
     def test_no_row_is_stored_for_each_edge(self, reduction, dtype):
         edges, nodes = 100_000, 1000
-        ends = jnp.zeros(edges, int)
+        ends = jnp.arange(edges) % nodes
         segments = js.Segments.from_ids(ends, nodes)
-        for row, ids in itertools.product([(256,), (4, 64)], [ends, segments]):
-            data, weights = jnp.ones((nodes, *row), dtype), jnp.ones((edges, *row[:-1]), dtype)
+        shapes = [((256,), (edges,)), ((4, 64), (edges, 4)), ((256,), (1, 256))]
+        for (row, shape), ids in itertools.product(shapes, [ends, segments]):
+            data, weights = jnp.ones((nodes, *row), dtype), jnp.ones(shape, dtype)
 
             def loss(x, w, sources, ids):
                 result = js.gather_reduce(x, sources, ids, nodes, weights=w, reduction=reduction)

@@ -18,7 +18,7 @@ class BuildingTest(parameterized.TestCase):
     def test_the_order_is_stable_with_padding_last(self, shape, dtype):
         ids = np.asarray(np.random.default_rng(0).integers(-2, 12, shape)).astype(dtype)
         keys = np.where((ids >= 0) & (ids < 9), ids, 9).ravel().astype(int)
-        segments = js.Segments.from_ids(ids, 9)
+        segments = jax.jit(js.Segments.from_ids, static_argnums=1)(ids, 9)
         assert_close(segments.order, np.argsort(keys, kind="stable"))
         assert_close(segments.sorted_ids, np.sort(keys))
 
@@ -83,7 +83,7 @@ class UseTest(parameterized.TestCase):
         ids, function = random.integers(-1, 8, 60), segment(name, implementation)
         for ids, segments in (  # noqa: B020
             (ids, js.Segments.from_ids(ids, 7)),
-            (np.sort(ids), js.Segments.from_ids(np.sort(ids), 7, indices_are_sorted=True)),
+            (np.sort(ids), js.Segments.from_ids(np.sort(ids), 7)),
             (np.repeat([0, 2, 6, 7], 15), js.Segments.from_lengths([15, 0, 15, 0, 0, 0, 15], 60)),
         ):
             assert_close(jax.jit(function)(data, segments), reference.segments(name, data, ids, 7))
@@ -99,8 +99,38 @@ class UseTest(parameterized.TestCase):
             return jnp.sin(jnp.where(jnp.isfinite(result), result, 0)).mean() * 100
 
         run = jax.jit(jax.value_and_grad(loss, 1), static_argnums=0)
-        segments = js.Segments.from_ids(ids, 1500, indices_are_sorted=True)
+        segments = js.Segments.from_ids(ids, 1500)
         assert_trees_close(run("native", data, segments), run("xla", data, ids), 1e-4)
+
+    @parameterized.product(name=("sum", "argmax", "gather_reduce"), case=(0, 1, 2, 3, 4))
+    def test_sorted_ids_with_padding_anywhere(self, name, case):
+        ids = np.repeat(np.arange(2048), 12)
+        for where in ([], [np.s_[-900:]], [np.s_[::16]], [np.s_[:9000], -1], [np.s_[5000:9000]])[
+            case
+        ]:
+            ids[where] = -1
+        data, counts = jnp.ones((len(ids), 16)), np.bincount(ids[ids >= 0], minlength=2048)
+        if name == "gather_reduce":
+            function = partial(js.gather_reduce, data, np.arange(len(ids)))
+        else:
+            function = partial(getattr(js, f"segment_{name}"), data)
+        firsts = np.where(counts, (ids == np.arange(2048)[:, None]).argmax(1), -1)
+        for actual in (
+            function(ids, 2048, indices_are_sorted=True),
+            function(js.Segments.from_ids(ids, 2048)),
+        ):
+            assert_close(actual[:, 0], firsts if name == "argmax" else counts)
+
+    def test_a_batch_used_outside_vmap_is_one_set_of_ids(self):
+        batch = jax.vmap(lambda i: js.Segments.from_ids(i, 2))(jnp.array([[1, 0], [1, 0]]))
+        assert_close(js.gather_reduce([1, 10, 100, 1000], [[0, 1], [2, 3]], batch), [1010, 101])
+        batch = jax.vmap(lambda n: js.Segments.from_lengths(n, 100_000))(jnp.full((2, 2000), 50))
+        assert_close(js.segment_sum(jnp.ones((2, 100_000, 8)), batch), np.full((2000, 8), 100))
+
+    def test_a_serialised_export_takes_segments(self):
+        arguments = jnp.arange(3.0), js.Segments.from_ids([1, 0, 1], 2)
+        stored = jax.export.export(jax.jit(js.segment_sum))(*arguments).serialize()
+        assert_close(jax.export.deserialize(stored).call(*arguments), [1, 2])
 
     def test_through_vmap_and_scan(self):
         ids = np.random.default_rng(0).integers(-1, 4, (3, 20))

@@ -114,11 +114,11 @@ def bounds(slab: Any, a: int, b: int, read_index: int, signed: int) -> int:
     """Finds this task's range of positions and of ascending indices, for the nests that follow.
 
     Task t starts where blocks of positions and blocks of updates add up to t, so no task has much
-    of either. Whatever the indices are, ranges stay in bounds and cover the table.
+    of either. If the indices did not ascend, ranges could overlap, but would stay in bounds.
     """
     count, size = slab[SLAB.inner], slab[SLAB.sizes]
     update_shift, position_shift = slab[SLAB.update_shift], slab[SLAB.position_shift]
-    # Negative ids are padding, and callers put that last as often as first.
+    # Negative ids are padding, which comes either first or last.
     negative = size if not signed or call(read_index, slab, a, b, count - 1, 0) < 0 else -1
     found = at(slab[SLAB.sizes + 1 + BUFFER.address])
     for end in range(2):

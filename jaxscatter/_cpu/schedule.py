@@ -103,7 +103,7 @@ def has_ranges(layout: Layout, indexing: Indexing, itemsize: int) -> bool:
     """Whether all lanes share one long list of ascending indices."""
     leading = layout.values[: len(layout.values) - layout.inner]
     return (
-        indexing.ascending
+        indexing.order == "ascending"
         and len(layout.sizes) == 1
         and math.prod(layout.indices) == math.prod(leading) == layout.updates > 1
         and layout.updates in layout.middle(layout.indices)

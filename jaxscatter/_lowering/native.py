@@ -58,6 +58,31 @@ class Where:
     indexing: Indexing
 
 
+def with_order_checked(run: Callable[[Where], Any], where: Where, dtype: np.dtype) -> Any:
+    """Runs a scatter in ranges if its ids are promised to ascend, and do.
+
+    Ranges would lose updates if sorted ids had since been masked. The check pays for itself only
+    where long rows come from a source.
+    """
+    layout = where.layout
+    ranged = dataclasses.replace(where, indexing=where.indexing.replace(order="ascending"))
+    pays = (
+        layout.source
+        and dtype.itemsize * math.prod(layout.values) >= schedule.LINE * layout.updates
+    )
+    if not (
+        where.indexing.order == "promised"
+        and pays
+        and schedule.has_ranges(layout, ranged.indexing, dtype.itemsize)
+    ):
+        return run(where)
+    ids = where.indices[0].ravel()
+    unsigned = ids.astype(f"u{ids.dtype.itemsize}")  # which puts negative padding last
+    steps = tuple(x[:-1] <= x[1:] for x in (ids, unsigned))
+    ascend = jax.lax.reduce(steps, (True, True), lambda a, b: (a[0] & b[0], a[1] & b[1]), [0])
+    return jax.lax.cond(jnp.logical_or(*ascend), lambda: run(ranged), lambda: run(where))
+
+
 def launch(plan: Plan, arguments: Sequence[jax.Array], aliases: dict[int, int]) -> list[jax.Array]:
     """Runs `plan`. `aliases` gives, for an argument's number, the result that starts as it."""
     from jaxscatter._cpu import linker  # imports LLVM

@@ -117,7 +117,8 @@ def _fused_rule(ctx: Any, *values: Any, **params: Any) -> Any:
             fill = decode_fill(params["fill"], dtype)
             return native.gather(body, used, where, params["shape"], fill)
         start = jnp.full((1,) * len(layout.table), reduction.identity(wide))
-        return native.scatter(body, start, used, where, wide).astype(dtype)
+        into = partial(native.scatter, body, start, used, dtype=wide)
+        return native.with_order_checked(into, where, wide).astype(dtype)
 
     return _lower_native(ctx, run, values)
 
@@ -130,9 +131,8 @@ def _shortcut_rule(ctx: Any, *values: Any, shortcut: Shortcut, indexing: Indexin
         return _lower(ctx, partial(shortcut.compose, indexing=indexing), values)
 
     def run(_: bool, table: jax.Array, updates: jax.Array, indices: jax.Array) -> list[jax.Array]:
-        return sweeps.run(
-            shortcut, table, updates, native.Where([indices], layout, indexing), dtype
-        )
+        where = native.Where([indices], layout, indexing)
+        return sweeps.run(shortcut, table, updates, where, dtype)
 
     return _lower_native(ctx, run, values)
 

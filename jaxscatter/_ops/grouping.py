@@ -143,8 +143,8 @@ def parse_segments(
             f"{name}: num_segments is {num_segments}, but segment_ids was prepared for {length} "
             "segments. Leave num_segments out."
         )
-    ascends = options.indices_are_sorted or segment_ids.order is None
-    return segment_ids.ids, length, options._replace(indices_are_sorted=ascends)
+    ascending = segment_ids.order is None and segment_ids.ids.ndim == 1  # a batch does not ascend
+    return segment_ids.ids, length, options._replace(ascending=ascending)
 
 
 def finish(grouping: Grouping, result: jax.Array, fill: jax.Array | None) -> jax.Array:

@@ -25,6 +25,8 @@ def as_indices(name: str, argument: str, indices: Any) -> Array:
         return array.astype(np.int8)
     if array.size == 0 and isinstance(indices, list | tuple | range):
         return array.astype(np.int32)
+    if array.dtype == object and array.ndim == 0:
+        raise TypeError(f"{name}: {argument} must be integers, but is a {type(indices).__name__}.")
     remedy = (
         "jnp.nonzero() turns a mask into indices" if array.dtype == bool else "Use .astype(int)"
     )

@@ -1,8 +1,7 @@
 """Message passing: a gather, a weight and a reduction in one step."""
 
 import dataclasses
-import math
-from typing import Any, Literal, Unpack
+from typing import Literal, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +20,7 @@ from jaxscatter._ops.prepared import Segments
 from jaxscatter._ops.staging import staged
 from jaxscatter._ops.values import Input
 from jaxscatter._positions import keep, resolve
+from jaxscatter._primitives.definitions import full
 from jaxscatter._reductions import ADD, MAX, MEAN, MIN, REDUCTIONS
 from jaxscatter._terms import Term, identity
 
@@ -88,10 +88,12 @@ def gather_reduce(
         weights = values.as_dtype(_NAME, "weights", weights, arithmetic_dtype(dtype))
     if fill_value is not None:
         fill_value = values.as_fill(_NAME, fill_value, dtype)
-    checked = reading if reading.is_strict else writing  # until both ends have been checked
+    if reading == writing:  # both ends have been checked, or neither has
+        checked = reading
     in_order = None
-    if isinstance(segment_ids, Segments) and not checked.indices_are_sorted:
-        in_order = segment_ids.order, segment_ids.sorted_ids
+    order = segment_ids.order if isinstance(segment_ids, Segments) else None
+    if order is not None and order.ndim == 1:  # a batch has no one order
+        in_order = order, segment_ids.sorted_ids  # type: ignore[union-attr]
     return _reduce(data, sources, ids, in_order, weights, fill_value, form, checked, row.name)
 
 
@@ -110,29 +112,30 @@ def _reduce(
     dtype = float_dtype(data.dtype) if reduction == "mean" else data.dtype
     row = canonical.reduction_for(_NAME, REDUCTIONS[reduction], dtype)
     features, edges = data.shape[1:], sources.size
+    side: Side = "values"
     if weights is not None:
-        weights = _as_lanes(weights, sources.shape, features, arithmetic_dtype(dtype))
+        side, weights = _as_lanes(
+            weights.astype(arithmetic_dtype(dtype)), sources.shape, data.shape
+        )
     # The axes that share a weight become one.
-    lanes = () if weights is None else weights.shape[1:-1]
-    data = data.astype(dtype).reshape(data.shape[0], *lanes, math.prod(features[len(lanes) :]))
+    data = values.flatten(data.astype(dtype), 1 if weights is None else weights.ndim - 1, data.ndim)
+    sources, ids = (values.flatten(x, 0, x.ndim) for x in (sources, ids))
 
     form = Form(0, data.ndim - 1, form.sizes, (edges, *data.shape[1:]))
-    sources, _ = canonical.address(
-        _NAME, sources.ravel(), form._replace(sizes=data.shape[:1]), options
-    )
-    ids, indexing = canonical.address(_NAME, ids.ravel(), form, options)
+    sources, _ = canonical.address(_NAME, sources, form._replace(sizes=data.shape[:1]), options)
+    ids, indexing = canonical.address(_NAME, ids, form, options)
     if in_order is not None and indexing.mode == "drop":
         order, ids = (x.reshape(ids.shape) for x in in_order)
         permuting = indexing.resolved(unique=True)
         sources = _primitives.gather(sources[..., 0], order, permuting, order.shape[:-1])[..., None]
-        if weights is not None:
+        if weights is not None and side == "values":
             weights = _primitives.gather(weights, order, permuting, weights.shape)
-        indexing = indexing.replace(ascending=True)
+        indexing = indexing.replace(order="ascending")
 
     arguments: list[tuple[Side, jax.Array]] = [("source", data)]
     term: Term = identity
     if weights is not None:
-        arguments.append(("values", weights))
+        arguments.append((side, weights if side == "values" else full(data.shape, weights)))
         term = lax.bitwise_and if kind(dtype) == "bool" else lax.mul
     layout = Layout.of(indexing, (*form.sizes, *data.shape[1:]), form.values, ids.shape)
     # Only a sum is final. Winners are found, and means divided, before any rounding.
@@ -141,19 +144,34 @@ def _reduce(
     result = _primitives.fused(term, arguments, *where, reduction=ADD if row is MEAN else row)
 
     real = _without_padding(
-        Grouping(_NAME, ids, layout, indexing, options.is_strict), sources, data
+        Grouping(_NAME, ids, layout, indexing, options.is_strict), sources, data.shape[0]
     )
     if row is MEAN:
-        result = exact_quotient(result, jnp.maximum(real.count(), 1))
+        result = _divided(result, jnp.maximum(real.count(), 1))
+    if fill is None and dtype != exact and np.isfinite(empty := row.identity(dtype)) and empty:
+        fill = jnp.asarray(empty)  # some 8-bit floats would make NaN of an infinite one
     shape = (*form.sizes, *features)
     if fill is not None:
         fill = values.broadcast(_NAME, "fill_value", fill, shape, dtype).reshape(layout.table)
     return finish(real, result.astype(dtype), fill).reshape(shape)
 
 
-def _as_lanes(weights: jax.Array, edges: Shape, features: Shape, dtype: np.dtype) -> jax.Array:
-    """Weights of shape `(edges, *lanes, 1)`, where they vary along the features in `lanes`."""
-    whole = (*edges, *features)
+def _divided(total: jax.Array, counts: jax.Array) -> jax.Array:
+    """An exact quotient that JAX can see is linear, so that `jax.linear_transpose` works."""
+    return lax.custom_linear_solve(
+        lambda x: x * counts.astype(x.dtype),
+        total,
+        lambda _, x: exact_quotient(x, counts),
+        symmetric=True,
+    )
+
+
+def _as_lanes(weights: jax.Array, edges: Shape, data: Shape) -> tuple[Side, jax.Array]:
+    """Weights of shape `(edges, *lanes, 1)`, where they vary along the features in `lanes`.
+
+    If all edges share them, they go with the source instead, and have size 1 on their first axis.
+    """
+    whole = (*edges, *data[1:])
     fits = all(own in (1, size) for own, size in zip(weights.shape, whole, strict=False))
     if not fits or weights.ndim > len(whole):
         raise ValueError(
@@ -161,14 +179,16 @@ def _as_lanes(weights: jax.Array, edges: Shape, features: Shape, dtype: np.dtype
             f"{whole}: those of sources, and then those of a row of data. Reshape weights to fit."
         )
     rank = max([len(edges), *(axis + 1 for axis, size in enumerate(weights.shape) if size != 1)])
-    weights = weights.reshape((*weights.shape, *(1,) * len(whole))[:rank]).astype(dtype)
-    lanes = whole[len(edges) : rank]
-    return jnp.broadcast_to(weights, whole[:rank]).reshape(math.prod(edges), *lanes, 1)
+    weights = weights.reshape((*weights.shape, *(1,) * len(whole))[:rank])
+    shared = all(size == 1 for size in weights.shape[: len(edges)])
+    shape = (*((1,) * len(edges) if shared else edges), *whole[len(edges) : rank])
+    weights = values.flatten(full(shape, weights), 0, len(edges))[..., None]
+    return "source" if shared else "values", weights
 
 
-def _without_padding(grouping: Grouping, sources: jax.Array, data: Any) -> Grouping:
+def _without_padding(grouping: Grouping, sources: jax.Array, rows: int) -> Grouping:
     """The grouping in which an edge whose source is out of range has no segment either."""
     ids, _ = resolve(grouping.ids, grouping.layout.sizes, grouping.indexing)
-    _, readable = resolve(sources, data.shape[:1], grouping.indexing)
+    _, readable = resolve(sources, (rows,), grouping.indexing)
     indexing = grouping.indexing.resolved(unique=grouping.indexing.unique)
     return dataclasses.replace(grouping, ids=keep(readable, ids), indexing=indexing)

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from jaxscatter._layout import Indexing
+from jaxscatter._layout import Indexing, Order
 from jaxscatter._reductions import REDUCTIONS, Reduction
 
 Mode = Literal["strict", "drop", "fill", "clip", "wrap", "checkify", "promise_in_bounds"]
@@ -44,7 +44,7 @@ class IndexOptions(ExecutionOptions, total=False):
 
 
 class Options(NamedTuple):
-    """Checked `IndexOptions`."""
+    """Checked `IndexOptions`, and whether `Segments` vouches that the indices ascend."""
 
     mode: str = "strict"
     wrap_negative_indices: bool = True
@@ -52,6 +52,7 @@ class Options(NamedTuple):
     unique_indices: bool = False
     deterministic: bool = False
     implementation: str | None = None
+    ascending: bool = False
 
     @property
     def is_strict(self) -> bool:
@@ -59,13 +60,16 @@ class Options(NamedTuple):
 
     def indexing(self, outer: int, inner: int) -> Indexing:
         mode = _PRIMITIVE_MODES[self.mode]
+        order: Order = (
+            "ascending" if self.ascending else "promised" if self.indices_are_sorted else "any"
+        )
         return Indexing(
             outer,
             inner,
             mode,
             wrap_negative=self.wrap_negative_indices,
             unique=self.unique_indices and mode == "drop",  # the others make duplicates
-            ascending=self.indices_are_sorted and mode == "drop" and not self.wrap_negative_indices,
+            order=order if mode == "drop" and not self.wrap_negative_indices else "any",
             deterministic=self.deterministic,
             implementation=self.implementation,
         )

@@ -13,9 +13,9 @@ from jaxscatter._dtypes import position_dtype
 from jaxscatter._layout import Indexing
 from jaxscatter._ops import forms
 from jaxscatter._ops import indices as index_checks
-from jaxscatter._ops.options import Options, as_flag
+from jaxscatter._ops.options import Options
 from jaxscatter._ops.staging import staged
-from jaxscatter._ops.values import Array, Input, is_traced
+from jaxscatter._ops.values import Array, Input, flatten, is_traced, unsharded
 from jaxscatter._positions import apply_mode
 from jaxscatter._primitives.definitions import full
 from jaxscatter._primitives.duplicates import StableOrder
@@ -53,33 +53,29 @@ class Segments:
 
     ids: jax.Array
     num_segments: int
-    order: jax.Array | None = None
-    sorted_ids: jax.Array | None = None
+    order: jax.Array | None
+    sorted_ids: jax.Array | None
 
     @classmethod
-    def from_ids(
-        cls,
-        segment_ids: Input,
-        num_segments: int | None = None,
-        *,
-        indices_are_sorted: bool = False,
-    ) -> "Segments":
-        """Sorts ids. Data stays in the order of `segment_ids`.
+    def from_ids(cls, segment_ids: Input, num_segments: int | None = None) -> "Segments":
+        """Sorts ids, unless they are concrete and ascend. Data stays in the order of the ids.
 
         Args:
-          segment_ids: integers of any shape. An id outside `[0, num_segments)` is padding.
+          segment_ids: integers of any shape. An id outside `[0, num_segments)` is padding. With
+            x64 off, one that int32 cannot hold is clipped to it.
           num_segments: by default one more than the largest id. Traced ids need it.
-          indices_are_sorted: a promise that the ids ascend, which spares the sort.
         """
         name = "Segments.from_ids"
         ids = index_checks.as_indices(name, "segment_ids", segment_ids)
         length = index_checks.segment_count(name, num_segments, ids)
         index_checks.check_limits(name, (length,), ids.size)
         form = forms.Form(0, 0, (length,), ids.shape)
-        ids = jnp.asarray(index_checks.prepare(name, "segment_ids", ids, form, Options("drop"))[0])
-        if as_flag(name, "indices_are_sorted", indices_are_sorted):
-            return cls(ids, length)
-        return cls(ids, length, *_sort(ids, length))
+        ids, _ = index_checks.prepare(name, "segment_ids", ids, form, Options("drop"))
+        if ids.ndim == 1 and not is_traced(ids):
+            with jax.ensure_compile_time_eval():
+                if (ids[:-1] <= ids[1:]).all():
+                    return cls(jnp.asarray(ids), length, None, None)
+        return cls(jnp.asarray(ids), length, *_sort(ids, length))
 
     @classmethod
     def from_offsets(cls, offsets: Input, total: int | None = None) -> "Segments":
@@ -108,7 +104,7 @@ class Segments:
         name = "Segments.from_lengths"
         lengths = _as_list(name, "lengths", lengths)
         if is_traced(lengths):
-            ends = jnp.cumsum(jnp.maximum(lengths, 0), dtype=int)
+            ends = jnp.cumsum(jnp.maximum(unsharded(jnp.asarray(lengths), [0]), 0), dtype=int)
             return cls._spanning(name, "lengths", jnp.pad(ends, (1, 0)), total)
         host = np.asarray(lengths)
         _refuse(name, "lengths", host, host < 0, "negative")
@@ -132,7 +128,15 @@ class Segments:
             )
         if end is not None:
             offsets = np.asarray(offsets).astype(position_dtype(total))
-        return cls(_expand(offsets, total), offsets.shape[0] - 1)
+        return cls(_expand(offsets, total), offsets.shape[0] - 1, None, None)
+
+
+jax.export.register_pytree_node_serialization(
+    Segments,
+    serialized_name="jaxscatter.Segments",
+    serialize_auxdata=lambda fields: b"%d" % fields,
+    deserialize_auxdata=lambda text: (int(text),),
+)
 
 
 def _as_list(name: str, argument: str, integers: Input) -> Array:
@@ -155,7 +159,7 @@ def _refuse(name: str, argument: str, host: np.ndarray, bad: np.ndarray, fault: 
 
 @staged(1)
 def _sort(ids: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
-    coordinates, in_range = apply_mode(ids.reshape(-1, 1), (length,), _FLAT)
+    coordinates, in_range = apply_mode(flatten(ids, 0, ids.ndim)[:, None], (length,), _FLAT)
     keys = jnp.where(in_range, coordinates[:, 0].astype(position_dtype(length + 1)), length)
     unused = np.int32(0)
     (order,) = StableOrder()(

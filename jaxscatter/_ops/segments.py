@@ -341,6 +341,7 @@ def segment_count(
     """
     ids, length, checked = parse_segments("segment_count", segment_ids, num_segments, options)
     ids = ids if ids.ndim else ids[None]
+    prepared = segment_ids if isinstance(segment_ids, Segments) and segment_ids.ids.ndim else ids
     unused = ids if isinstance(ids, jax.Array) else np.empty(ids.shape, bool)
     promises = checked.indices_are_sorted, checked.unique_indices
-    return statistics.COUNT(unused, ids, length, *promises, 0, dict(options))
+    return statistics.COUNT(unused, prepared, length, *promises, 0, dict(options))

@@ -1,5 +1,6 @@
 """Checks and conversions of data, updates and fill values."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,21 @@ Input = jax.typing.ArrayLike | Sequence[Any]
 
 def is_traced(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer)
+
+
+def unsharded(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """On explicit mesh axes, JAX refuses to merge or scan `axes` unless they are whole."""
+    spec = jax.typeof(x).sharding.spec
+    whole = spec.update(
+        partitions=[None if n in axes else own for n, own in enumerate(spec.partitions)]
+    )
+    return x if whole == spec else jax.sharding.reshard(x, whole)
+
+
+def flatten(x: jax.Array, start: int, stop: int) -> jax.Array:
+    """Makes one axis of those from `start` up to `stop`, even if there are none."""
+    shape = (*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:])
+    return unsharded(x, range(start + 1, stop)).reshape(shape)
 
 
 def from_python(name: str, argument: str, x: Any) -> Array:
