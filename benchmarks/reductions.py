@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import torch
 
 import jaxscatter as js
-from benchmarks.harness import Case, Cases, tensor
+from benchmarks.harness import Case, Cases, jitted, tensor, with_backward
 from benchmarks.inputs import Inputs
 from benchmarks.peers import contest
 
@@ -104,7 +104,15 @@ def _statistic(inputs: Inputs, name: str, sizes: tuple[int, ...], backward: bool
         traffic -= x.nbytes - 4 * rows * width
     cotangent = inputs.values((rows, width)) if backward else None
     has_builtin = not (name == "prod" and backward)
-    return contest(ours, builtin if has_builtin else None, in_torch, (x, ids), traffic, cotangent)
+    case = contest(ours, builtin if has_builtin else None, in_torch, (x, ids), traffic, cotangent)
+
+    def in_float64() -> Any:
+        with jax.enable_x64(True):
+            return jitted(with_backward(builtin), cotangent.astype(float), x.astype(float), ids)()
+
+    if name == "std" and backward:  # the recipe cancels where a segment's values are close
+        case.reference = in_float64
+    return case
 
 
 def reductions(inputs: Inputs) -> Cases:
