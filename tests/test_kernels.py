@@ -206,7 +206,7 @@ class ConcurrencyTest(parameterized.TestCase):
 
 class InPlaceTest(parameterized.TestCase):
     @parameterized.product(
-        dtype=(np.float32, jnp.bfloat16, np.int8, jnp.float8_e4m3fn),
+        dtype=(np.float32, jnp.bfloat16, np.float16, np.int8, jnp.float8_e4m3fn),
         reduction=("update", "add", "mean", "max"),
     )
     def test_carried_data_is_never_copied(self, dtype, reduction):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import jaxlib.version
 import numpy as np
 from jax.interpreters import mlir
 
@@ -17,6 +18,8 @@ from jaxscatter._lowering import origins
 # Below these element counts a kernel saves less than it costs to compile and to lose fusion.
 SMALLEST_NATIVE_WORK = 1 << 15
 SMALLEST_NATIVE_COPY = 1 << 20
+# XLA converts a whole table of floats with fewer bytes than this at each scatter.
+_NARROWEST_IN_PLACE = 4 if jaxlib.version.__version_info__ < (0, 12, 2) else 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +61,7 @@ def choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any = None) -> T
 
 def _is_slow_in_xla(table: Any, aval: Any) -> bool:
     """Whether XLA's pass over the whole table would outweigh a few updates."""
-    if is_narrow_float(aval.dtype):  # jaxlib 0.10 converts all of it at each call
+    if is_narrow_float(aval.dtype) and aval.dtype.itemsize < _NARROWEST_IN_PLACE:
         return aval.size >= SMALLEST_NATIVE_WORK
     return aval.size >= SMALLEST_NATIVE_COPY and not origins.find(table, aval).writable
 
