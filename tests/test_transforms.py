@@ -179,6 +179,16 @@ class LoweringTest(parameterized.TestCase):
         self.assertNotIn("f64", exported.mlir_module())
         assert_close(exported.call(data, ids), [0.1, 0], 1e-6)
 
+    @parameterized.product(count=(16, 17, 200), dtype=("i1", "u4", "i8"))
+    def test_small_scatters_mark_a_lost_update(self, count, dtype):
+        data, updates = np.zeros(5, np.float32), np.ones(count, np.float32)
+        for place, index in ((0, 4), (0, 5), (-1, -5), (-1, -6), (9, np.iinfo(dtype).max)):
+            indices = (np.arange(count) % 5).astype(dtype)
+            indices[place] = np.array(index).astype(dtype)
+            with jax.enable_x64(True):
+                actual = jax.jit(js.scatter_add)(data, indices, updates)
+            assert_close(actual, reference.scatter("elements", data, indices, updates, "add"))
+
     def test_default_choice(self):
         small, large = jnp.zeros(10_000, int), jnp.zeros(100_000, int)
         for function in (js.gather, lambda x, i: js.scatter_add(x, i, 1)):
