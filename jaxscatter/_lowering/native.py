@@ -65,16 +65,11 @@ def with_order_checked(run: Callable[[Where], Any], where: Where, dtype: np.dtyp
     where long rows come from a source.
     """
     layout = where.layout
+    if where.indexing.order != "promised" or not layout.source:
+        return run(where)
     ranged = dataclasses.replace(where, indexing=where.indexing.replace(order="ascending"))
-    pays = (
-        layout.source
-        and dtype.itemsize * math.prod(layout.values) >= schedule.LINE * layout.updates
-    )
-    if not (
-        where.indexing.order == "promised"
-        and pays
-        and schedule.has_ranges(layout, ranged.indexing, dtype.itemsize)
-    ):
+    long_rows = dtype.itemsize * math.prod(layout.values) >= schedule.LINE * layout.updates
+    if not (long_rows and schedule.has_ranges(layout, ranged.indexing, dtype.itemsize)):
         return run(where)
     ids = where.indices[0].ravel()
     unsigned = ids.astype(f"u{ids.dtype.itemsize}")  # which puts negative padding last

@@ -62,10 +62,8 @@ def _gather_rule(
         )
 
     def run(_: bool, table: jax.Array, indices: jax.Array) -> jax.Array:
-        body, where = (
-            native.Body(identity, (scalar.dtype,)),
-            native.Where([indices], layout, indexing),
-        )
+        body = native.Body(identity, (scalar.dtype,))
+        where = native.Where([indices], layout, indexing)
         return native.gather(body, [("table", table)], where, shape, scalar)
 
     return _lower_native(ctx, run, values)

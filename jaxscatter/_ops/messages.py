@@ -148,8 +148,8 @@ def _reduce(
     )
     if row is MEAN:
         result = _divided(result, jnp.maximum(real.count(), 1))
-    if fill is None and dtype != exact and np.isfinite(empty := row.identity(dtype)) and empty:
-        fill = jnp.asarray(empty)  # some 8-bit floats would make NaN of an infinite one
+    if fill is None and row in (MIN, MAX) and dtype != exact and np.isfinite(row.identity(dtype)):
+        fill = jnp.asarray(row.identity(dtype))  # a float with no infinity would round one to NaN
     shape = (*form.sizes, *features)
     if fill is not None:
         fill = values.broadcast(_NAME, "fill_value", fill, shape, dtype).reshape(layout.table)

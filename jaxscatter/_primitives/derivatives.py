@@ -135,21 +135,14 @@ def _shared_among_ties(
         parts.append(_share(jnp.where(table_wins, widen(table_dot), 0), ties))
     if updates_dot is not None:
         arguments: Sided = [("values", updates), ("table", best), ("values", updates_dot)]
-        total = partial(
-            fused,
-            indices=[indices],
-            indexing=indexing,
-            shape=best.shape,
-            dtype=arithmetic_dtype(best.dtype),
-            reduction=ADD,
-        )
+        where = ([indices], indexing, best.shape, arithmetic_dtype(best.dtype))
         layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
-        if (
-            layout.is_static and layout.updates <= 2 * layout.positions
-        ):  # spares a pass over the table
-            parts.append(total(_winners_share, [*arguments, ("table", ties)]))
+        # With few updates, dividing each of them spares a pass over the table.
+        if layout.is_static and layout.updates <= 2 * layout.positions:
+            arguments = [*arguments, ("table", ties)]
+            parts.append(fused(_winners_share, arguments, *where, reduction=ADD))
         else:
-            parts.append(_share(total(if_winner, arguments), ties))
+            parts.append(_share(fused(if_winner, arguments, *where, reduction=ADD), ties))
     tangent = reduce(jnp.add, parts).astype(result.dtype)
     return result, _sharded_like(jax.typeof(result), tangent)
 
