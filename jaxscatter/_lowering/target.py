@@ -1,8 +1,10 @@
 """Where a call will run, and which implementation it gets."""
 
+import contextlib
+import contextvars
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -30,19 +32,43 @@ class Target:
       native: whether the CPU kernel runs it.
       ordered: whether its updates are applied in row-major order. StableHLO leaves the order open,
         so XLA is trusted only by default and on one CPU, where its scatter is a single loop.
+      reason: why it gets that implementation, as a clause that can follow "because".
       has_float64: whether every platform that the program is for has it in hardware.
     """
 
     native: bool
     ordered: bool
+    reason: str
     has_float64: bool = True
+
+
+Choice = tuple[str, Layout, Target]
+_CHOICES: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar("", default=None)
+
+
+@contextlib.contextmanager
+def recorded() -> Iterator[list[Choice]]:
+    """Lists the name, layout and target of each primitive that is lowered meanwhile."""
+    choices: list[Choice] = []
+    token = _CHOICES.set(choices)
+    try:
+        yield choices
+    finally:
+        _CHOICES.reset(token)
 
 
 def choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any = None) -> Target:
     """`table` is the lowered value of the table that a scatter updates."""
+    chosen = _choose(ctx, indexing, layout, table)
+    if (choices := _CHOICES.get()) is not None:
+        choices.append((ctx.primitive.name, layout, chosen))
+    return chosen
+
+
+def _choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any) -> Target:
     has_float64 = "tpu" not in ctx.module_context.platforms
     if indexing.implementation == "xla":
-        return Target(native=False, ordered=False, has_float64=has_float64)
+        return Target(False, False, 'implementation="xla" asks for it', has_float64)
     elsewhere = _why_not_one_cpu(ctx.module_context)
     obstacle = elsewhere or _why_no_kernel([aval.dtype for aval in ctx.avals_in])
     if indexing.implementation == "native":
@@ -51,12 +77,14 @@ def choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any = None) -> T
                 f'jaxscatter: implementation="native" cannot run here, because {obstacle}. '
                 "Pass implementation=None to use the CPU kernel only where it can run."
             )
-        return Target(native=True, ordered=True)
-    native = not obstacle and (
-        math.prod(layout.values) >= SMALLEST_NATIVE_WORK
-        or (table is not None and _is_slow_in_xla(table, ctx.avals_in[0]))
-    )
-    return Target(native, ordered=not elsewhere, has_float64=has_float64)
+        return Target(True, True, 'implementation="native" asks for it')
+    if obstacle:
+        return Target(False, not elsewhere, obstacle, has_float64)
+    if math.prod(layout.values) >= SMALLEST_NATIVE_WORK:
+        return Target(True, True, f"it has at least {SMALLEST_NATIVE_WORK:,} values")
+    if table is not None and _is_slow_in_xla(table, ctx.avals_in[0]):
+        return Target(True, True, "XLA would make a pass over large data for a few updates")
+    return Target(False, True, f"it has fewer than {SMALLEST_NATIVE_WORK:,} values")
 
 
 def _is_slow_in_xla(table: Any, aval: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Other libraries' spellings of the public functions. Import the one that you need."""
