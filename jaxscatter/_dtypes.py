@@ -1,10 +1,12 @@
 """Facts about dtypes that every layer shares."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
 INT32_MAX = 2**31 - 1
@@ -47,6 +49,23 @@ def widen(x: jax.Array) -> jax.Array:
 def exact_quotient(total: jax.Array, counts: jax.Array) -> jax.Array:
     """`total / counts`. XLA would multiply by the reciprocal of a broadcast, and round twice."""
     return total / jnp.where(jnp.isnan(total), 1, counts.astype(total.dtype))
+
+
+def on_bits(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    """Applies `function` to the bits of arrays of one dtype, as unsigned integers.
+
+    Adding zeros to those moves a value exactly, where floats would lose -0.0 and subnormals.
+    """
+    dtype = arrays[0].dtype
+    if kind(dtype) == "complex":
+        return lax.complex(
+            *(on_bits(function, *map(part, arrays)) for part in (lax.real, lax.imag))
+        )
+    if kind(dtype) == "bool":
+        return function(*(x.astype(np.uint8) for x in arrays)).astype(bool)
+    bits = jnp.dtype(f"uint{jax.dtypes.itemsize_bits(dtype)}")
+    words = (lax.bitcast_convert_type(x, bits).astype(f"u{dtype.itemsize}") for x in arrays)
+    return lax.bitcast_convert_type(function(*words).astype(bits), dtype)
 
 
 def position_dtype(length: Any) -> np.dtype:

@@ -1,7 +1,7 @@
 """The table of reductions."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -40,6 +40,14 @@ class Reduction:
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def join(self) -> Callable[[jax.Array, jax.Array], jax.Array]:
+        """`merge`, for where the updates are split whether that is safe or not: across devices."""
+        return self.merge or self.combine
+
+    def join_all(self, partials: jax.Array, axes: Sequence[int] = (0,)) -> jax.Array:
+        return lax.reduce(partials, self.identity(partials.dtype), self.join, axes)
 
 
 UPDATE = Reduction("update", lambda _, new: new, lax.scatter, _zero, (*KINDS, "key"))

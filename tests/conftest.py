@@ -1,4 +1,4 @@
-"""Every test runs with strict promotion, on two CPU devices, and with a kernel cache of its own."""
+"""Every test runs with strict promotion, four CPU devices and a kernel cache of its own."""
 
 import os
 import tempfile
@@ -7,7 +7,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

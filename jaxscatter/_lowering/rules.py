@@ -6,30 +6,48 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.interpreters import mlir
 
-from jaxscatter._dtypes import decode_fill, is_narrow_float, kind, widen
+from jaxscatter._dtypes import decode_fill, is_narrow_float, kind
 from jaxscatter._layout import Indexing, Layout, Shape, Side
-from jaxscatter._lowering import native, origins, rewrites, sweeps, target, xla
-from jaxscatter._positions import apply_mode
-from jaxscatter._primitives import gather, scatter
-from jaxscatter._primitives.definitions import full, fused_p, gather_p, scatter_p, with_result_type
-from jaxscatter._primitives.shapes import fused_layout, split
+from jaxscatter._lowering import (
+    gpu,
+    native,
+    origins,
+    parts,
+    rewrites,
+    sharded,
+    sweeps,
+    target,
+    unfused,
+    xla,
+)
+from jaxscatter._lowering.placement import Placement
+from jaxscatter._lowering.scatters import Scatter
+from jaxscatter._meshes import shard_count, sharded_like, with_result_type
+from jaxscatter._primitives.definitions import full, fused_p, gather_p, scatter_p
+from jaxscatter._primitives.product import Slopes
+from jaxscatter._primitives.shapes import fused_layout, result_side, split
 from jaxscatter._primitives.shortcuts import Shortcut, shortcut_p
 from jaxscatter._reductions import UPDATE, Reduction
-from jaxscatter._terms import Sided, Term, identity
+from jaxscatter._terms import Sided, identity
 
 
-def _lower(ctx: Any, function: Callable[..., Any], values: Sequence[Any]) -> Any:
-    """Lowers a JAX function. Inside it, 64-bit accumulators exist whether x64 is on or not."""
+def _lower(
+    ctx: Any, function: Callable[..., Any], values: Sequence[Any], *, typed: bool = False
+) -> Any:
+    """Lowers a JAX function. Inside it, 64-bit accumulators exist whether x64 is on or not.
+
+    It sees the shardings of an explicit mesh only if it is `typed`.
+    """
     several = ctx.primitive.multiple_results
-    function = with_result_type(list(ctx.avals_out) if several else ctx.avals_out[0], function)
+    avals = list(ctx.avals_out) if several else ctx.avals_out[0]
+    function = function if typed else with_result_type(avals, function)
 
     # Only tracing is affected: lowering under x64 would also widen symbolic dimensions.
     def with_x64(*arrays: jax.Array) -> jax.Array:
         with jax.enable_x64(True):
-            return function(*arrays)
+            return jax.tree.map(sharded_like, avals, function(*arrays))
 
     with jax.sharding.use_abstract_mesh(ctx.avals_out[0].sharding.mesh):
         return mlir.lower_fun(with_x64, multiple_results=several)(ctx, *values)
@@ -47,11 +65,22 @@ def _lower_native(ctx: Any, function: Callable[..., Any], values: Sequence[Any])
     return _lower(ctx, on_origins, [origin.value for origin in found])
 
 
+def _place(ctx: Any, layout: Layout, sides: tuple[Side, ...], result: Side) -> Placement | None:
+    """How the call is split, if it is on an explicit mesh."""
+    mesh = ctx.avals_out[0].sharding.mesh
+    if layout.is_empty or shard_count(mesh, mesh.explicit_axes) == 1:
+        return None
+    return Placement.of(layout, sides, ctx.avals_in, (result, ctx.avals_out[0]))
+
+
 def _gather_rule(
     ctx: Any, *values: Any, indexing: Indexing, shape: Shape, fill: bytes | None
 ) -> Any:
     table, indices = ctx.avals_in
     layout = Layout.of(indexing, table.shape, shape, indices.shape)
+    if place := _place(ctx, layout, ("table",), "values"):
+        read = partial(sharded.gather, place, indexing=indexing, shape=shape, fill=fill)
+        return _lower(ctx, read, values, typed=True)
     scalar = decode_fill(fill, table.dtype)
     chosen = target.choose(ctx, indexing, layout)
     if layout.is_empty:
@@ -73,11 +102,17 @@ def _scatter_rule(
     ctx: Any, *values: Any, indexing: Indexing, reduction: Reduction, include_self: bool, mark: bool
 ) -> Any:
     layout = Layout.of(indexing, *(aval.shape for aval in ctx.avals_in))
-    dtype = ctx.avals_out[0].dtype
-    chosen = target.choose(ctx, indexing, layout, values[0])
+    dtype, place = ctx.avals_out[0].dtype, _place(ctx, layout, ("table", "values"), "table")
+    chosen = (
+        target.for_shards(ctx, indexing)
+        if place
+        else target.choose(ctx, indexing, layout, values[0])
+    )
     if layout.is_empty:
         return [values[0]]
-    call = rewrites.Scatter(layout, indexing, reduction, dtype, chosen, include_self, mark)
+    call = Scatter(layout, indexing, reduction, dtype, chosen, include_self, mark)
+    if place:
+        return _lower(ctx, partial(sharded.scatter, place, call), values, typed=True)
     if rewrite := rewrites.choose(call):
         return _lower(ctx, partial(rewrite, call), values)
     if not chosen.native:
@@ -101,11 +136,17 @@ def _scatter_rule(
 def _fused_rule(ctx: Any, *values: Any, **params: Any) -> Any:
     layout = fused_layout(ctx.avals_in, **params)
     indexing, reduction, dtype = params["indexing"], params["reduction"], params["dtype"]
-    chosen = target.choose(ctx, indexing, layout)
+    place = _place(ctx, layout, params["sides"], result_side(reduction))
+    chosen = target.for_shards(ctx, indexing) if place else target.choose(ctx, indexing, layout)
     dtypes = tuple(aval.dtype for _, aval in split(ctx.avals_in, params["sides"])[0])
-    wide = rewrites.Scatter(layout, indexing, reduction or UPDATE, dtype, chosen).accumulator
+    call = Scatter(layout, indexing, reduction or UPDATE, dtype, chosen)
+    wide = call.accumulator
+    if place:
+        return _lower(ctx, partial(sharded.fused, place, wide, **params), values, typed=True)
+    if call.would_race and layout.is_static and chosen.devices == 1 and not layout.is_empty:
+        return _lower(ctx, partial(unfused.in_fixed_order, call, **params), values)
     if layout.is_empty or _has_8_bit_floats(ctx) or not chosen.native:
-        return _lower(ctx, partial(_unfused, layout=layout, wide=wide, **params), values)
+        return _lower(ctx, partial(unfused.compose, layout=layout, wide=wide, **params), values)
 
     def run(_: bool, *arrays: jax.Array) -> jax.Array:
         sided, indices = split(arrays, params["sides"])
@@ -124,9 +165,19 @@ def _fused_rule(ctx: Any, *values: Any, **params: Any) -> Any:
 def _shortcut_rule(ctx: Any, *values: Any, shortcut: Shortcut, indexing: Indexing, **_: Any) -> Any:
     layout = Layout.of(indexing, *(aval.shape for aval in ctx.avals_in))
     dtype = ctx.avals_in[0].dtype
-    suits = kind(dtype) in ("integer", "float") and not _has_8_bit_floats(ctx)
-    if layout.is_empty or not (suits and target.choose(ctx, indexing, layout).native):
+    if place := _place(ctx, layout, ("table", "values"), shortcut.results(layout, dtype)[0][0]):
+        on_mesh = partial(sharded.shortcut, place, ctx.avals_out, shortcut, indexing)
+        return _lower(ctx, on_mesh, values, typed=True)
+    if layout.is_empty:
         return _lower(ctx, partial(shortcut.compose, indexing=indexing), values)
+    chosen = target.choose(ctx, indexing, layout)
+    if not chosen.native or kind(dtype) not in ("integer", "float") or _has_8_bit_floats(ctx):
+        compose = shortcut.compose
+        if isinstance(shortcut, Slopes) and chosen.devices > 1:
+            compose = partial(parts.slopes, parts.guess_counts(layout, chosen.devices))
+        elif indexing.implementation == "gpu":
+            compose = gpu.compose(shortcut, layout, dtype)
+        return _lower(ctx, partial(compose, indexing=indexing), values)
 
     def run(_: bool, table: jax.Array, updates: jax.Array, indices: jax.Array) -> list[jax.Array]:
         where = native.Where([indices], layout, indexing)
@@ -139,44 +190,6 @@ def _has_8_bit_floats(ctx: Any) -> bool:
     """The kernels can move them, but have no arithmetic for them."""
     dtypes = [aval.dtype for aval in (*ctx.avals_in, *ctx.avals_out)]
     return any(is_narrow_float(dtype) and dtype.itemsize == 1 for dtype in dtypes)
-
-
-def _unfused(
-    *arrays: jax.Array,
-    layout: Layout,
-    wide: np.dtype,
-    indexing: Indexing,
-    term: Term,
-    sides: tuple[Side, ...],
-    shape: Shape,
-    dtype: np.dtype,
-    reduction: Reduction | None,
-    fill: bytes | None,
-) -> jax.Array:
-    sided, all_indices = split(arrays, sides)
-    indices = dict(zip(("table", "source"), all_indices, strict=False))
-    plain = indexing.without_promises()
-    read = [
-        x if side == "values" else gather(x, indices[side], plain, layout.values)
-        for side, x in sided
-    ]
-    values = term(*(full(layout.values, widen(x)) for x in read))
-    if reduction is None and shape != layout.values:
-        values = full(layout.values, values).sum(-1, values.dtype, keepdims=True)
-    values = values.astype(wide)
-    if reduction is None:
-        for side, own in indices.items():
-            _, in_range = apply_mode(own, layout.middle(getattr(layout, side)), indexing)
-            values = jnp.where(in_range, values, decode_fill(fill, dtype))
-        return values
-    neutral = reduction.identity(wide)
-    if layout.source:
-        _, in_range = apply_mode(indices["source"], layout.middle(layout.source), indexing)
-        values = jnp.where(in_range, values, neutral)
-    values = full(layout.values, values)
-    return scatter(full(shape, neutral), values, indices["table"], indexing, reduction).astype(
-        dtype
-    )
 
 
 # Cached rules see only placeholders for their arguments, which would leave `origins` blind.

@@ -34,12 +34,14 @@ class Target:
         so XLA is trusted only by default and on one CPU, where its scatter is a single loop.
       reason: why it gets that implementation, as a clause that can follow "because".
       has_float64: whether every platform that the program is for has it in hardware.
+      devices: how many XLA may spread it over.
     """
 
     native: bool
     ordered: bool
     reason: str
     has_float64: bool = True
+    devices: int = 1
 
 
 Choice = tuple[str, Layout, Target]
@@ -65,10 +67,22 @@ def choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any = None) -> T
     return chosen
 
 
+def for_shards(ctx: Any, indexing: Indexing) -> Target:
+    """The target of a call that is split over an explicit mesh. Each shard then gets its own."""
+    module = ctx.module_context
+    ordered = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
+    ordered &= indexing.implementation not in ("xla", "gpu")
+    return Target(
+        False, ordered, "it is split into shards", "tpu" not in module.platforms, _devices(module)
+    )
+
+
 def _choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any) -> Target:
-    has_float64 = "tpu" not in ctx.module_context.platforms
-    if indexing.implementation == "xla":
-        return Target(False, False, 'implementation="xla" asks for it', has_float64)
+    machine = "tpu" not in ctx.module_context.platforms, _devices(ctx.module_context)
+    if indexing.implementation in ("xla", "gpu"):
+        return Target(
+            False, False, f'implementation="{indexing.implementation}" asks for it', *machine
+        )
     elsewhere = _why_not_one_cpu(ctx.module_context)
     obstacle = elsewhere or _why_no_kernel([aval.dtype for aval in ctx.avals_in])
     if indexing.implementation == "native":
@@ -79,7 +93,7 @@ def _choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any) -> Target:
             )
         return Target(True, True, 'implementation="native" asks for it')
     if obstacle:
-        return Target(False, not elsewhere, obstacle, has_float64)
+        return Target(False, not elsewhere, obstacle, *machine)
     if math.prod(layout.values) >= SMALLEST_NATIVE_WORK:
         return Target(True, True, f"it has at least {SMALLEST_NATIVE_WORK:,} values")
     if table is not None and _is_slow_in_xla(table, ctx.avals_in[0]):
@@ -99,16 +113,16 @@ def _why_not_one_cpu(module: mlir.ModuleContext) -> str | None:
         return "exported programs hold only StableHLO"
     if tuple(module.platforms) != ("cpu",):
         return f"the program is for {', '.join(module.platforms)} and not for the CPU"
+    if _devices(module) > 1:
+        return "XLA partitions the program across devices (use explicit axes or jax.shard_map)"
+    return None
+
+
+def _devices(module: mlir.ModuleContext) -> int:
     axes = module.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
-        devices = math.prod(
-            n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes
-        )
-    else:
-        devices = axes.num_devices
-    if devices > 1:
-        return "XLA partitions the program across devices (use jax.shard_map over all mesh axes)"
-    return None
+        return math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
+    return axes.num_devices
 
 
 def _why_no_kernel(dtypes: Sequence[np.dtype]) -> str | None:

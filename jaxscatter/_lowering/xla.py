@@ -72,6 +72,10 @@ def gather(
     return jnp.where(in_range, values, fill) if indexing.mode == "drop" else values
 
 
+def can_carry_mark(reduction: Reduction, dtype: np.dtype, indexing: Indexing) -> bool:
+    return reduction is UPDATE or (is_inexact(dtype) and not indexing.unique)
+
+
 def scatter(
     table: jax.Array,
     updates: jax.Array,
@@ -86,7 +90,7 @@ def scatter(
     unique = indexing.unique
     # Lost updates can carry their own mark to position 0, which needs no second pass and no
     # collective. But on the CPU, choosing among many updates costs more than that pass.
-    can_carry = reduction is UPDATE or (is_inexact(table.dtype) and not unique)
+    can_carry = can_carry_mark(reduction, table.dtype, indexing)
     if mark and can_carry and not (on_cpu and layout.updates > _FEW_UPDATES):
         coordinates, spoilt = jnp.where(in_range[..., None], coordinates, 0), ~in_range
         if reduction is UPDATE:  # NaN survives arithmetic, but not a later overwrite

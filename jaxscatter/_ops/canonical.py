@@ -16,6 +16,7 @@ from jax import lax
 from jaxscatter import _primitives
 from jaxscatter._dtypes import default_fill, kind
 from jaxscatter._layout import Indexing, Layout, Shape
+from jaxscatter._meshes import indices_like, sharded_like
 from jaxscatter._ops import indices as index_checks
 from jaxscatter._ops import values
 from jaxscatter._ops.forms import Form
@@ -82,6 +83,11 @@ def address(
     return indices, indexing
 
 
+def placed(result: jax.Array, options: Options) -> jax.Array:
+    sharding = options.out_sharding
+    return result if sharding is None else jax.sharding.reshard(result, sharding)
+
+
 def reduction_for(name: str, row: Reduction, dtype: Any) -> Reduction:
     """The row that computes `row` on `dtype`."""
     if kind(dtype) not in row.kinds:
@@ -138,10 +144,16 @@ def _scatter(
         )
         return table.reshape(data.shape)
 
-    if kind(data.dtype) != "key":
-        return run(data, updates)
-    indices, indexing = _with_key_axis(indices, indexing)
-    return values.on_key_data(run, data, updates)
+    if kind(data.dtype) == "key":
+        indices, indexing = _with_key_axis(indices, indexing)
+        result = values.on_key_data(run, data, updates)
+    else:
+        result = run(data, updates)
+    return (
+        placed(result, options)
+        if options.out_sharding is not None
+        else sharded_like(jax.typeof(data), result)
+    )
 
 
 def _reset(
@@ -152,7 +164,7 @@ def _reset(
     identity = row.identity(table.dtype)
     if layout.is_static and layout.updates <= layout.positions:
         return _primitives.scatter(table, full(shape, identity), indices, indexing, UPDATE)
-    return jnp.where(count(indices, layout, indexing) > 0, identity, table)
+    return jnp.where(count(indices, layout, indexing, table) > 0, identity, table)
 
 
 @staged(3, 4, 5, 6)
@@ -168,17 +180,21 @@ def _gather(
     indices, indexing = address(name, indices, form, options)
     if fill is not None:
         fill = values.broadcast(name, "fill_value", fill, form.values, data.dtype)
+    if options.out_sharding is not None:  # moving the indices is cheaper than moving the result
+        indices = indices_like(jax.typeof(placed(full(form.values, False), options)), indices)
 
     def run(data: jax.Array, fill: jax.Array | None = None) -> jax.Array:
         shape = form.values + data.shape[rank:]
-        constant = constant_fill or default_fill(data.dtype).tobytes()
+        constant = (constant_fill or default_fill(data.dtype).tobytes()) if fill is None else None
         read = _primitives.gather(_as_table(data, form), indices, indexing, shape, constant)
         if fill is None or not form.sizes:
             return read
-        return jnp.where(apply_mode(indices, form.sizes, indexing)[1], read, fill)
+        return jnp.where(
+            apply_mode(indices, form.sizes, indexing)[1], read, sharded_like(jax.typeof(read), fill)
+        )
 
     rank, arrays = data.ndim, (data,) if fill is None else (data, fill)
     if kind(data.dtype) != "key":
-        return run(*arrays)
+        return placed(run(*arrays), options)
     indices, indexing = _with_key_axis(indices, indexing)
-    return values.on_key_data(run, *arrays)
+    return placed(values.on_key_data(run, *arrays), options)

@@ -14,15 +14,15 @@ from jax.typing import DTypeLike
 from jaxscatter import _primitives
 from jaxscatter._dtypes import KINDS, kind
 from jaxscatter._layout import Indexing, Layout, Side
+from jaxscatter._meshes import sharded_like
 from jaxscatter._ops import canonical, forms, values
 from jaxscatter._ops import indices as index_checks
 from jaxscatter._ops.forms import Form
 from jaxscatter._ops.options import Options, parse_options
 from jaxscatter._ops.prepared import Segments
 from jaxscatter._ops.staging import staged
-from jaxscatter._positions import mark_lost
 from jaxscatter._primitives.definitions import full
-from jaxscatter._primitives.duplicates import count
+from jaxscatter._primitives.duplicates import count, mark_by_scatter
 from jaxscatter._reductions import ADD, Reduction
 from jaxscatter._terms import Term
 
@@ -49,8 +49,8 @@ class Grouping:
     indexing: Indexing
     strict: bool
 
-    def count(self) -> jax.Array:
-        return count(self.ids, self.layout, self.indexing)
+    def count(self, table: jax.Array | None = None) -> jax.Array:
+        return count(self.ids, self.layout, self.indexing, table)
 
     def reduce(self, data: jax.Array, reduction: Reduction) -> jax.Array:
         """An empty segment gets the reduction's identity."""
@@ -151,9 +151,11 @@ def finish(grouping: Grouping, result: jax.Array, fill: jax.Array | None) -> jax
     """Fills the empty segments, and marks a strict call that lost an entry."""
     if fill is not None:
         fill = values.broadcast(grouping.name, "fill_value", fill, result.shape, result.dtype)
-        result = jnp.where(grouping.count() > 0, result, fill)
+        result = jnp.where(
+            grouping.count(result) > 0, result, sharded_like(jax.typeof(result), fill)
+        )
     if grouping.strict:
-        result = mark_lost(result, grouping.ids, grouping.layout, grouping.indexing)
+        result = mark_by_scatter(result, grouping.ids, grouping.layout, grouping.indexing)
     return result
 
 
@@ -174,4 +176,6 @@ def _apply(
     grouping = Grouping(name, ids, layout, indexing, options.is_strict)
 
     result = statistic.compute(grouping, data, *settings).astype(statistic.dtype(data.dtype))
-    return finish(grouping, result, fill) if statistic.per_segment else result
+    return canonical.placed(
+        finish(grouping, result, fill) if statistic.per_segment else result, options
+    )

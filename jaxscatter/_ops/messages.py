@@ -11,6 +11,7 @@ from jax import lax
 from jaxscatter import _primitives
 from jaxscatter._dtypes import arithmetic_dtype, exact_quotient, float_dtype, kind
 from jaxscatter._layout import Layout, Shape, Side
+from jaxscatter._meshes import sharded_like, spans_devices, splits
 from jaxscatter._ops import canonical, forms, values
 from jaxscatter._ops import indices as index_checks
 from jaxscatter._ops.forms import Form
@@ -111,20 +112,28 @@ def _reduce(
 ) -> jax.Array:
     dtype = float_dtype(data.dtype) if reduction == "mean" else data.dtype
     row = canonical.reduction_for(_NAME, REDUCTIONS[reduction], dtype)
-    features, edges = data.shape[1:], sources.size
+    features, data = data.shape[1:], data.astype(dtype)
+    # Merged axes make longer rows for the kernels, but only the first of them can be sharded. And
+    # putting the edges in order would move them between devices.
+    merges = not spans_devices(data, sources, ids, weights)
     side: Side = "values"
+    lanes = 0 if merges else max(0, len(features) - 1)
     if weights is not None:
-        side, weights = _as_lanes(
-            weights.astype(arithmetic_dtype(dtype)), sources.shape, data.shape
-        )
-    # The axes that share a weight become one.
-    data = values.flatten(data.astype(dtype), 1 if weights is None else weights.ndim - 1, data.ndim)
-    sources, ids = (values.flatten(x, 0, x.ndim) for x in (sources, ids))
+        weights = weights.astype(arithmetic_dtype(dtype))
+        side, weights = _as_lanes(weights, sources.shape, data.shape, lanes)
+        lanes = weights.ndim - 1 - (sources.ndim if side == "values" else 1)
+        if merges and side == "values":
+            weights = values.flatten(weights, 0, sources.ndim)
+    data = values.flatten(data, 1 + lanes, data.ndim)  # the axes that share a weight
+    if merges:
+        sources, ids = (values.flatten(x, 0, x.ndim) for x in (sources, ids))
+    elif sources.ndim and any(splits(jax.typeof(ids))):
+        sources = sharded_like(jax.typeof(ids), sources)
 
-    form = Form(0, data.ndim - 1, form.sizes, (edges, *data.shape[1:]))
+    form = Form(0, data.ndim - 1, form.sizes, (*ids.shape, *data.shape[1:]))
     sources, _ = canonical.address(_NAME, sources, form._replace(sizes=data.shape[:1]), options)
     ids, indexing = canonical.address(_NAME, ids, form, options)
-    if in_order is not None and indexing.mode == "drop":
+    if in_order is not None and merges and indexing.mode == "drop":
         order, ids = (x.reshape(ids.shape) for x in in_order)
         permuting = indexing.resolved(unique=True)
         sources = _primitives.gather(sources[..., 0], order, permuting, order.shape[:-1])[..., None]
@@ -147,13 +156,13 @@ def _reduce(
         Grouping(_NAME, ids, layout, indexing, options.is_strict), sources, data.shape[0]
     )
     if row is MEAN:
-        result = _divided(result, jnp.maximum(real.count(), 1))
+        result = _divided(result, jnp.maximum(real.count(result), 1))
     if fill is None and row in (MIN, MAX) and dtype != exact and np.isfinite(row.identity(dtype)):
         fill = jnp.asarray(row.identity(dtype))  # a float with no infinity would round one to NaN
     shape = (*form.sizes, *features)
     if fill is not None:
         fill = values.broadcast(_NAME, "fill_value", fill, shape, dtype).reshape(layout.table)
-    return finish(real, result.astype(dtype), fill).reshape(shape)
+    return canonical.placed(finish(real, result.astype(dtype), fill).reshape(shape), options)
 
 
 def _divided(total: jax.Array, counts: jax.Array) -> jax.Array:
@@ -166,10 +175,10 @@ def _divided(total: jax.Array, counts: jax.Array) -> jax.Array:
     )
 
 
-def _as_lanes(weights: jax.Array, edges: Shape, data: Shape) -> tuple[Side, jax.Array]:
-    """Weights of shape `(edges, *lanes, 1)`, where they vary along the features in `lanes`.
+def _as_lanes(weights: jax.Array, edges: Shape, data: Shape, fewest: int) -> tuple[Side, jax.Array]:
+    """Weights of shape `(*edges, *lanes, 1)`. The `fewest` or more lanes cover where they vary.
 
-    If all edges share them, they go with the source instead, and have size 1 on their first axis.
+    If all edges share them, they go with the source instead, and have size 1 on its first axis.
     """
     whole = (*edges, *data[1:])
     fits = all(own in (1, size) for own, size in zip(weights.shape, whole, strict=False))
@@ -178,12 +187,14 @@ def _as_lanes(weights: jax.Array, edges: Shape, data: Shape) -> tuple[Side, jax.
             f"{_NAME}: weights has shape {weights.shape}, but must match the first axes of "
             f"{whole}: those of sources, and then those of a row of data. Reshape weights to fit."
         )
-    rank = max([len(edges), *(axis + 1 for axis, size in enumerate(weights.shape) if size != 1)])
+    rank = max(
+        [len(edges) + fewest, *(axis + 1 for axis, size in enumerate(weights.shape) if size != 1)]
+    )
     weights = weights.reshape((*weights.shape, *(1,) * len(whole))[:rank])
     shared = all(size == 1 for size in weights.shape[: len(edges)])
     shape = (*((1,) * len(edges) if shared else edges), *whole[len(edges) : rank])
-    weights = values.flatten(full(shape, weights), 0, len(edges))[..., None]
-    return "source" if shared else "values", weights
+    weights = full(shape, weights)[..., None]
+    return ("source", values.flatten(weights, 0, len(edges))) if shared else ("values", weights)
 
 
 def _without_padding(grouping: Grouping, sources: jax.Array, rows: int) -> Grouping:

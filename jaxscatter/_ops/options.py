@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
+from jax.sharding import NamedSharding, PartitionSpec
+
 from jaxscatter._layout import Indexing, Order
 from jaxscatter._reductions import REDUCTIONS, Reduction
 
@@ -33,10 +35,14 @@ _SPELLINGS = {other: name for name, others in _OTHER_SPELLINGS.items() for other
 
 class ExecutionOptions(TypedDict, total=False):
     deterministic: bool
-    implementation: Literal["xla", "native"] | None
+    implementation: Literal["xla", "native", "gpu"] | None
 
 
-class IndexOptions(ExecutionOptions, total=False):
+class ResultOptions(ExecutionOptions, total=False):
+    out_sharding: NamedSharding | PartitionSpec | None
+
+
+class IndexOptions(ResultOptions, total=False):
     mode: Mode
     wrap_negative_indices: bool
     indices_are_sorted: bool
@@ -52,6 +58,7 @@ class Options(NamedTuple):
     unique_indices: bool = False
     deterministic: bool = False
     implementation: str | None = None
+    out_sharding: NamedSharding | PartitionSpec | None = None
     ascending: bool = False
 
     @property
@@ -104,10 +111,15 @@ def parse_options(name: str, given: Any) -> Options:
             f"{name}: mode must be one of {_listed(_PRIMITIVE_MODES)}, but is {options.mode!r}. "
             f"It says what an index out of range does.{remedy}"
         )
-    if options.implementation not in (None, "xla", "native"):
+    if options.implementation not in (None, "xla", "native", "gpu"):
         raise ValueError(
-            f"{name}: implementation must be None, 'xla' or 'native', "
+            f"{name}: implementation must be None, 'xla', 'native' or 'gpu', "
             f"but is {options.implementation!r}."
+        )
+    if not isinstance(options.out_sharding, NamedSharding | PartitionSpec | None):
+        raise TypeError(
+            f"{name}: out_sharding must be a PartitionSpec or a NamedSharding, "
+            f"but is {options.out_sharding!r}."
         )
     return options
 

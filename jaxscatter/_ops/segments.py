@@ -9,19 +9,15 @@ from jax import lax
 from jaxscatter._ops import statistics
 from jaxscatter._ops.forms import as_real
 from jaxscatter._ops.grouping import parse_segments
-from jaxscatter._ops.options import ExecutionOptions, Mode
+from jaxscatter._ops.options import ExecutionOptions, Mode, ResultOptions
 from jaxscatter._ops.prepared import Segments
 from jaxscatter._ops.values import Input
 
 SegmentMode = Mode | lax.GatherScatterMode | None
 
 
-class SegmentOptions(ExecutionOptions, total=False):
+class SegmentOptions(ResultOptions, total=False):
     mode: SegmentMode
-
-
-def _sharded(result: jax.Array, out_sharding: Any) -> jax.Array:
-    return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
 
 
 def segment_sum(
@@ -63,7 +59,8 @@ def segment_sum(
       Array([3., 0., 4.], dtype=float32)
     """
     arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
-    return _sharded(statistics.SUM(*arguments, {**options, "mode": mode}, fill_value), out_sharding)
+    keywords = {**options, "mode": mode, "out_sharding": out_sharding}
+    return statistics.SUM(*arguments, keywords, fill_value)
 
 
 def segment_prod(
@@ -89,9 +86,8 @@ def segment_prod(
       Array([ 0., 24.,  0.], dtype=float32)
     """
     arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
-    return _sharded(
-        statistics.PROD(*arguments, {**options, "mode": mode}, fill_value), out_sharding
-    )
+    keywords = {**options, "mode": mode, "out_sharding": out_sharding}
+    return statistics.PROD(*arguments, keywords, fill_value)
 
 
 def segment_min(
@@ -117,9 +113,8 @@ def segment_min(
       Array([ 1., inf,  2.], dtype=float32)
     """
     arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
-    return _sharded(
-        statistics.MINIMUM(*arguments, {**options, "mode": mode}, fill_value), out_sharding
-    )
+    keywords = {**options, "mode": mode, "out_sharding": out_sharding}
+    return statistics.MINIMUM(*arguments, keywords, fill_value)
 
 
 def segment_max(
@@ -145,9 +140,8 @@ def segment_max(
       Array([3., 0., 2.], dtype=float32)
     """
     arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
-    return _sharded(
-        statistics.MAXIMUM(*arguments, {**options, "mode": mode}, fill_value), out_sharding
-    )
+    keywords = {**options, "mode": mode, "out_sharding": out_sharding}
+    return statistics.MAXIMUM(*arguments, keywords, fill_value)
 
 
 def segment_mean(

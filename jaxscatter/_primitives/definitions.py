@@ -1,6 +1,6 @@
 """The primitives and the functions that bind them. Indices are always the last arguments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from jax.interpreters import xla
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxscatter._layout import Indexing, Shape
+from jaxscatter._meshes import summed
 from jaxscatter._primitives import shapes
 from jaxscatter._reductions import Reduction
 from jaxscatter._terms import Sided, Term
@@ -35,6 +36,7 @@ def bind(primitive: Primitive, *arguments: ArrayLike, **params: Any) -> Any:
 
     Without that, the gradient of a replicated table read by sharded indices would miss its sum.
     """
+    arguments = tuple(map(summed, arguments))
     varying = [jax.typeof(x).manual_axis_type.varying for x in arguments]
     union = frozenset().union(*varying)
     cast = [
@@ -42,15 +44,6 @@ def bind(primitive: Primitive, *arguments: ArrayLike, **params: Any) -> Any:
         for x, own in zip(arguments, varying, strict=True)
     ]
     return primitive.bind(*cast, **params)
-
-
-def with_result_type(avals: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    """On explicit axes, leaves shardings to XLA inside `function`, whose results get `avals`."""
-    axes = jax.tree.leaves(avals)[0].sharding.mesh.explicit_axes
-    if not axes:
-        return function
-    shardings = jax.tree.map(lambda aval: aval.sharding, avals)
-    return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)
 
 
 def gather(

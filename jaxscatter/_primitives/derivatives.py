@@ -1,7 +1,10 @@
-"""JVP and transpose rules. Each is written with the primitives, so it holds to any order."""
+"""JVP and transpose rules. Each is written with the primitives, so it holds to any order.
+
+Tangents and cotangents must have exactly their primal's sharding.
+"""
 
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import jax
@@ -12,6 +15,7 @@ from jax.interpreters import ad
 
 from jaxscatter._dtypes import arithmetic_dtype, is_inexact, position_dtype, widen
 from jaxscatter._layout import Indexing, Layout, Shape, Side
+from jaxscatter._meshes import indices_like, sharded_like, splits
 from jaxscatter._primitives.definitions import (
     fused,
     fused_p,
@@ -19,7 +23,6 @@ from jaxscatter._primitives.definitions import (
     gather_p,
     scatter,
     scatter_p,
-    with_result_type,
 )
 from jaxscatter._primitives.duplicates import count, read_by_winners
 from jaxscatter._primitives.product import product_tangent
@@ -50,12 +53,6 @@ def _zeros(aval: Any, dtype: np.dtype) -> jax.Array:
         return ad.zeros_like_aval(aval.update(dtype=dtype))
 
 
-def _sharded_like(aval: Any, x: jax.Array) -> jax.Array:
-    """Tangents and cotangents must have exactly their primal's sharding."""
-    same = jax.typeof(x).sharding.spec == aval.sharding.spec
-    return x if same else jax.sharding.reshard(x, aval.sharding)
-
-
 def _gather_jvp(
     primals: Pair, tangents: Pair, *, indexing: Indexing, shape: Shape, fill: bytes | None
 ) -> Pair:
@@ -71,7 +68,8 @@ def _gather_transpose(
 ) -> list[Any]:
     if _nonzero(cotangent) is None:
         return [None, None]
-    return [scatter(_zeros(table.aval, cotangent.dtype), cotangent, indices, indexing, ADD), None]
+    total = scatter(_zeros(table.aval, cotangent.dtype), cotangent, indices, indexing, ADD)
+    return [sharded_like(table.aval, total), None]
 
 
 def _scatter_jvp(
@@ -98,14 +96,13 @@ def _scatter_jvp(
     if 0 in updates.shape or (updates_dot is None and reduction in (ADD, SUB)):
         tangent = ad.instantiate_zeros(tangents[0])
     elif reduction is MUL:
-        sorting = with_result_type(jax.typeof(result), partial(product_tangent, indexing=indexing))
-        tangent = sorting(table, updates, indices, table_dot, updates_dot)
+        tangent = product_tangent(table, updates, indices, table_dot, updates_dot, indexing)
     else:
         table_dot, updates_dot = map(ad.instantiate_zeros, tangents[:2])
         tangent = scatter(
             table_dot, updates_dot, indices, indexing, reduction, include_self=include_self
         )
-    return result, _sharded_like(jax.typeof(result), tangent)
+    return result, sharded_like(jax.typeof(result), tangent)
 
 
 def _share(tangent: jax.Array, ties: jax.Array) -> jax.Array:
@@ -126,7 +123,6 @@ def _shared_among_ties(
     """A minimum or maximum, and its tangent: the mean of the winners' tangents."""
     table, updates, indices = primals
     result, ties = extreme(table, updates, indices, indexing)
-    result = _sharded_like(jax.typeof(table), result)
     best, table, updates = lax.stop_gradient((result, table, updates))
     table_wins = matches(table, best) & (extreme.include_self | (ties == 0))
 
@@ -144,7 +140,7 @@ def _shared_among_ties(
         else:
             parts.append(_share(fused(if_winner, arguments, *where, reduction=ADD), ties))
     tangent = reduce(jnp.add, parts).astype(result.dtype)
-    return result, _sharded_like(jax.typeof(result), tangent)
+    return result, sharded_like(jax.typeof(result), tangent)
 
 
 def _scatter_transpose(
@@ -167,7 +163,7 @@ def _scatter_transpose(
     if reduction is MEAN:
         if not is_inexact(cotangent.dtype):
             raise TypeError("A scatter that takes the mean of integers rounds, so is not linear.")
-        counts = jnp.maximum(count(indices, layout, indexing) + int(include_self), 1)
+        counts = jnp.maximum(count(indices, layout, indexing, cotangent) + int(include_self), 1)
         wide = widen(cotangent)
         cotangent = (wide / counts.astype(wide.dtype)).astype(cotangent.dtype)
 
@@ -178,15 +174,15 @@ def _scatter_transpose(
             of_table = scatter(
                 cotangent, _zeros(_aval(updates), cotangent.dtype), indices, indexing, UPDATE
             )
+        of_table = sharded_like(table.aval, of_table)
     if ad.is_undefined_primal(updates):
-
-        def read(cotangent: jax.Array, indices: jax.Array) -> jax.Array:
-            if reduction is UPDATE:
-                return read_by_winners(cotangent, indices, layout, indexing)
+        if any(splits(updates.aval)):  # so that each device reads only its own part
+            indices = indices_like(updates.aval, indices)
+        if reduction is UPDATE:
+            values = read_by_winners(cotangent, indices, layout, indexing)
+        else:
             values = gather(cotangent, indices, indexing, layout.values)
-            return -values if reduction is SUB else values
-
-        of_updates = with_result_type(updates.aval, read)(cotangent, indices)
+        of_updates = sharded_like(updates.aval, -values if reduction is SUB else values)
     return [of_table, of_updates, None]
 
 
@@ -210,7 +206,7 @@ def _fused_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: 
     if reduction in (MIN, MAX):
         ties = total(one, [], position_dtype(fused_layout(primals, **params).updates))
         tangent /= jnp.maximum(ties, 1).astype(dtype)
-    return result, _sharded_like(jax.typeof(result), tangent.astype(result.dtype))
+    return result, sharded_like(jax.typeof(result), tangent.astype(result.dtype))
 
 
 def _fused_transpose(
@@ -237,7 +233,7 @@ def _fused_transpose(
         indices, indexing = indices[::-1], indexing.without_promises()
     onto = None if sides[slot] == "values" else ADD
     result = fused(term, sided, indices, indexing, aval.shape, aval.dtype, reduction=onto)
-    cotangents[slot] = _sharded_like(aval, result)
+    cotangents[slot] = sharded_like(aval, result)
     return cotangents
 
 

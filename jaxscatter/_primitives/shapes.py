@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
-from jax.sharding import PartitionSpec
 
 from jaxscatter._dtypes import kind
 from jaxscatter._layout import Indexing, Layout, Shape, Side
+from jaxscatter._meshes import Names, as_spec, splits
 from jaxscatter._reductions import ON_BOOL, Reduction
 
 T = TypeVar("T")
@@ -34,12 +35,15 @@ def scatter_shape_rule(
     reduction: Reduction,
     **_: Any,
 ) -> ShapedArray:
-    _check("scatter", Layout.of(indexing, table.shape, updates.shape, indices.shape), indices)
+    layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
+    _check("scatter", layout, indices)
     if table.dtype != updates.dtype:
         raise TypeError(f"scatter: updates are {updates.dtype}, but the table is {table.dtype}.")
     if kind(table.dtype) not in reduction.kinds or (table.dtype == bool and reduction in ON_BOOL):
         raise TypeError(f"scatter: reduction {reduction} is not defined for {table.dtype}.")
-    return table.update(sharding=_sharding(table.sharding.spec, [table, updates, indices]))
+    return result_type(
+        layout, "table", table.shape, [("table", table), ("values", updates)], [indices]
+    )
 
 
 def fused_shape_rule(
@@ -114,23 +118,22 @@ def result_type(
     arguments: Sequence[tuple[Side, ShapedArray]],
     indices: Sequence[ShapedArray],
 ) -> ShapedArray:
-    """Shards each axis of the result like the first argument that is sharded along it."""
-    spec: list[Any] = [None] * len(shape)
-    used: set[Any] = set()
-    for own_side, aval in [*(("values", x) for x in indices), *arguments]:
-        rank = len(layout.shape(own_side))  # type: ignore[arg-type]
-        own = aval.sharding.spec.partitions[:rank]
+    """Shards each axis of the result like the first argument that is sharded along it.
+
+    Arguments on the result's side come first, and indices first among values.
+    """
+    spec: list[Names] = [()] * len(shape)
+    sided: list[tuple[Side, ShapedArray]] = [("values", x) for x in indices]
+    for own_side, aval in sorted([*sided, *arguments], key=lambda pair: pair[0] != side):
+        rank = len(layout.shape(own_side))
+        own, sizes = splits(aval)[:rank], aval.shape[:rank]
         for axis in range(rank) if own_side == side else layout.lanes:
-            names = set(own[axis] if isinstance(own[axis], tuple) else [own[axis]]) - {None}
-            if spec[axis] is None and aval.shape[:rank][axis] == shape[axis] and not names & used:
+            if (
+                not spec[axis]
+                and sizes[axis] == shape[axis]
+                and set(own[axis]).isdisjoint(chain(*spec))
+            ):
                 spec[axis] = own[axis]
-                used |= names
-    avals = [aval for _, aval in arguments]
-    return avals[0].update(
-        shape=shape, sharding=_sharding(PartitionSpec(*spec), [*avals, *indices])
-    )
-
-
-def _sharding(spec: PartitionSpec, avals: Sequence[ShapedArray]) -> Any:
-    on_mesh = (aval.sharding for aval in avals if not aval.sharding.mesh.empty)
-    return next(on_mesh, avals[0].sharding).update(spec=spec)
+    avals = [*(aval for _, aval in arguments), *indices]
+    on_mesh = next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
+    return avals[0].update(shape=shape, sharding=on_mesh.sharding.update(spec=as_spec(spec)))

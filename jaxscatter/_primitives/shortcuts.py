@@ -18,8 +18,9 @@ from jax.interpreters import ad
 
 from jaxscatter._dtypes import extreme, position_dtype
 from jaxscatter._layout import Indexing, Layout, Side
+from jaxscatter._meshes import with_result_type
 from jaxscatter._positions import ordinals
-from jaxscatter._primitives.definitions import bind, define, full, fused, scatter, with_result_type
+from jaxscatter._primitives.definitions import bind, define, full, fused, scatter
 from jaxscatter._primitives.shapes import result_type
 from jaxscatter._reductions import ADD, MIN, Reduction
 from jaxscatter._terms import Sided, if_winner, matches
@@ -58,11 +59,16 @@ class ExtremeAndTies(Shortcut):
     def results(self, layout: Layout, dtype: np.dtype) -> Sequence[tuple[Side, np.dtype]]:
         return ("table", dtype), ("table", position_dtype(layout.updates))
 
+    def extreme(
+        self, table: jax.Array, updates: jax.Array, indices: jax.Array, indexing: Indexing
+    ) -> jax.Array:
+        options = {"include_self": self.include_self, "mark": self.mark}
+        return scatter(table, updates, indices, indexing, self.reduction, **options)
+
     def compose(
         self, table: jax.Array, updates: jax.Array, indices: jax.Array, indexing: Indexing
     ) -> list[jax.Array]:
-        options = {"include_self": self.include_self, "mark": self.mark}
-        best = scatter(table, updates, indices, indexing, self.reduction, **options)
+        best = self.extreme(table, updates, indices, indexing)
         dtype = position_dtype(
             Layout.of(indexing, table.shape, updates.shape, indices.shape).updates
         )

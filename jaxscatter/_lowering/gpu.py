@@ -1,0 +1,181 @@
+"""Scatters that spare a GPU's atomics: what `implementation="gpu"` adds to "xla".
+
+An atomic operation queues behind the others at its address, and becomes a compare-and-swap loop
+where the hardware lacks it. These only change speed, so each becomes a default only once it has
+been measured to win.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxscatter._dtypes import arithmetic_dtype, kind, position_dtype, widen
+from jaxscatter._layout import Indexing, Layout
+from jaxscatter._lowering.scatters import Rewrite, Scatter
+from jaxscatter._positions import keep, ordinals, resolve
+from jaxscatter._primitives.definitions import full, gather, scatter
+from jaxscatter._primitives.shortcuts import ExtremeAndTies, FirstWinner, Shortcut
+from jaxscatter._reductions import ADD, MAX, MIN, Reduction
+from jaxscatter._terms import matches
+
+FEW_BINS = 32  # comparing each update with this many costs about as much as one atomic
+COPIED_BYTES = 16 << 20  # a third of an H100's L2 cache, where its atomics are resolved
+MOST_COPIES = 64
+UPDATES_FOR_EACH_ENTRY = 4  # of a copy, below which filling and merging it would dominate
+SAMPLES = 64  # finds a row with 5% of the updates 96 times in 100
+NARROWEST_HOT_ROW = 16  # for comparing its index with the samples to be a small part of the work
+
+
+def choose(call: Scatter) -> Rewrite | None:
+    """The rewrite for a plain scatter, if it has one."""
+    layout = call.layout
+    if not (call.may_collide and layout.is_static and call.reduction.merge):
+        return None
+    if kind(call.dtype) == "float" and call.reduction in (MIN, MAX) and not call.touches_little:
+        return _on_ordered_keys
+    if not layout.covers_table:
+        return None
+    if layout.positions <= FEW_BINS and layout.updates >= UPDATES_FOR_EACH_ENTRY * layout.positions:
+        return _compared
+    if _copies(call) > 1:
+        return _in_copies
+    row = math.prod(layout.values) // math.prod(layout.per_index().values)
+    many = layout.updates >= UPDATES_FOR_EACH_ENTRY * SAMPLES * MOST_COPIES
+    return _hot_rows_apart if many and row >= NARROWEST_HOT_ROW else None
+
+
+def compose(shortcut: Shortcut, layout: Layout, dtype: np.dtype) -> Callable[..., list[jax.Array]]:
+    """The way to compute `shortcut`, which takes the arguments of its own `compose`."""
+    if isinstance(shortcut, ExtremeAndTies):
+        return partial(_extreme_and_ties, shortcut)
+    packs = kind(dtype) != "bool" and dtype.itemsize <= 4 == position_dtype(layout.updates).itemsize
+    if isinstance(shortcut, FirstWinner) and packs and layout.is_static:
+        return partial(_first_winner, shortcut.reduction)
+    return shortcut.compose
+
+
+def _plain(indexing: Indexing) -> Indexing:
+    return indexing.resolved().replace(implementation="xla")
+
+
+def _keys(x: jax.Array, reduction: Reduction) -> jax.Array:
+    """Signed integers in the order of the floats `x`, with NaN at the winning end."""
+    bits = lax.bitcast_convert_type(x, f"i{x.dtype.itemsize}")
+    winning = (MAX if reduction is MIN else MIN).identity(bits.dtype)
+    return jnp.where(jnp.isnan(x), winning, _mirror_negatives(bits))
+
+
+def _mirror_negatives(bits: jax.Array) -> jax.Array:
+    return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+
+
+def _on_ordered_keys(
+    call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array
+) -> jax.Array:
+    table, updates = (_keys(widen(x), call.reduction) for x in (table, updates))
+    best = _mirror_negatives(call.replace(mark=False).bind(table, updates, indices))
+    best = lax.bitcast_convert_type(best, arithmetic_dtype(call.dtype))
+    return call.marked(best.astype(call.dtype), indices)
+
+
+def _compared(call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array) -> jax.Array:
+    """A reduction for each position, with no atomics at all."""
+    layout, reduction = call.layout, call.reduction
+    coordinates, _ = resolve(indices, layout.sizes, call.indexing)
+    bins = np.indices(layout.sizes, coordinates.dtype).reshape(len(layout.sizes), -1).T
+    hits = (lax.expand_dims(bins, range(1, indices.ndim)) == coordinates[None]).all(-1)
+    chosen = jnp.where(hits, updates[None], reduction.identity(call.dtype))
+    totals = reduction.join_all(chosen, [1 + axis for axis in layout.update_axes])
+    totals = jnp.moveaxis(totals, 0, layout.outer).reshape(table.shape)
+    return call.marked(reduction.combine(table, totals), indices)
+
+
+def _copies(call: Scatter) -> int:
+    layout = call.layout
+    fitting = COPIED_BYTES // (math.prod(layout.table) * call.dtype.itemsize)
+    return min(MOST_COPIES, fitting, layout.updates // (UPDATES_FOR_EACH_ENTRY * layout.positions))
+
+
+def _merged_copies(
+    call: Scatter, shape: tuple[int, ...], copies: int, updates: jax.Array, coordinates: jax.Array
+) -> jax.Array:
+    """Deals the updates out to copies of an empty table, so that neighbours never meet."""
+    layout, reduction = call.layout, call.reduction
+    dealt = (ordinals(layout) % copies).astype(coordinates.dtype)[..., None]
+    rows = jnp.broadcast_shapes(dealt.shape[:-1], coordinates.shape[:-1])
+    columns = [full((*rows, x.shape[-1]), x) for x in (dealt, coordinates)]
+    shape = layout.with_middle(shape, (copies, *layout.middle(shape)))
+    empty = full(shape, reduction.identity(call.dtype))
+    folding = ADD if reduction.sums else reduction
+    filled = scatter(empty, updates, jnp.concatenate(columns, -1), _plain(call.indexing), folding)
+    return reduction.join_all(filled, [layout.outer])
+
+
+def _in_copies(
+    call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array
+) -> jax.Array:
+    coordinates, _ = resolve(indices, call.layout.sizes, call.indexing)
+    totals = _merged_copies(call, table.shape, _copies(call), updates, coordinates)
+    return call.marked(call.reduction.combine(table, totals), indices)
+
+
+def _hot_rows_apart(
+    call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array
+) -> jax.Array:
+    """Copies only the rows that a sample of the indices finds. Each update is still read once."""
+    layout, axis, plain = call.layout, call.layout.outer, _plain(call.indexing)
+    coordinates, _ = resolve(indices, layout.sizes, call.indexing)
+    rows = layout.with_middle(layout.indices, layout.middle(layout.values))
+    flat = layout.with_middle(layout.indices, (layout.updates,))
+    listed = full((*rows, len(layout.sizes)), coordinates).reshape((*flat, -1))
+    stride = layout.updates // SAMPLES
+    hot = lax.slice_in_dim(listed, 0, stride * SAMPLES, stride, axis)
+    same = (lax.expand_dims(hot, [axis + 1]) == lax.expand_dims(listed, [axis])).all(-1)
+    slots = jnp.where(same, lax.broadcasted_iota(listed.dtype, same.shape, axis), -1)
+    slots = slots.max(axis).reshape(rows)
+
+    shape = layout.with_middle(layout.table, (SAMPLES,))
+    totals = _merged_copies(call, shape, MOST_COPIES, updates, slots[..., None])
+    table = scatter(table, updates, keep(slots < 0, coordinates), plain, call.reduction)
+    return call.marked(scatter(table, totals, hot, plain, call.reduction), indices)
+
+
+def _extreme_and_ties(
+    shortcut: ExtremeAndTies,
+    table: jax.Array,
+    updates: jax.Array,
+    indices: jax.Array,
+    indexing: Indexing,
+) -> list[jax.Array]:
+    """Only the winners are counted, where the composition adds a zero for every loser."""
+    best = shortcut.extreme(table, updates, indices, indexing)
+    layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
+    coordinates, _ = resolve(indices, layout.sizes, indexing)
+    wins = matches(updates, gather(best, indices, indexing, updates.shape))
+    start = (matches(table, best) & shortcut.include_self).astype(position_dtype(layout.updates))
+    ones = full(updates.shape, np.ones((), start.dtype))
+    return [best, scatter(start, ones, keep(wins, coordinates), _plain(indexing), ADD)]
+
+
+def _first_winner(
+    reduction: Reduction,
+    table: jax.Array,
+    updates: jax.Array,
+    indices: jax.Array,
+    indexing: Indexing,
+) -> list[jax.Array]:
+    """One minimum of 64-bit words, with the value's rank above its ordinal."""
+    if kind(updates.dtype) == "float":
+        updates = _keys(jnp.where(updates == 0, 0, widen(updates)), reduction)  # -0.0 ties with 0.0
+    if updates.dtype == np.uint32:
+        updates = lax.bitcast_convert_type(updates ^ np.uint32(1 << 31), np.int32)
+    ranks = updates.astype(np.int64) if reduction is MIN else ~updates.astype(np.int64)
+    layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
+    words = (ranks << 32) | ordinals(layout).astype(np.int64)
+    empty = full(table.shape, MIN.identity(words.dtype))  # whose low half reads as -1
+    return [scatter(empty, words, indices, indexing, MIN).astype(np.int32)]

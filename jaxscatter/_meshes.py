@@ -1,0 +1,60 @@
+"""Shardings as parts of types. Only the explicit axes of a mesh appear in them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+Names = tuple[Any, ...]  # the mesh axes that split one axis of an array, slowest first
+
+
+def splits(aval: Any) -> tuple[Names, ...]:
+    """The mesh axes along each axis of a type."""
+    entries = aval.sharding.spec.partitions
+    return tuple(x if isinstance(x, tuple) else () if x is None else (x,) for x in entries)
+
+
+def as_spec(names: Sequence[Names]) -> PartitionSpec:
+    return PartitionSpec(*(x or None for x in names))
+
+
+def shard_count(mesh: Any, names: Names) -> int:
+    return math.prod(mesh.shape[name] for name in names)
+
+
+def spans_devices(*arrays: Any) -> bool:
+    """Whether an array is on a mesh that could shard it, outside `shard_map`."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
+    return any(shard_count(mesh, mesh.auto_axes + mesh.explicit_axes) > 1 for mesh in meshes)
+
+
+def summed(x: Any) -> Any:
+    """`x` with no reduced or unreduced mesh axes, which the primitives have no rules for."""
+    aval = jax.typeof(x)
+    spec = aval.sharding.spec
+    return sharded_like(aval, x) if spec.reduced or spec.unreduced else x
+
+
+def sharded_like(aval: Any, x: jax.Array) -> jax.Array:
+    """`x` with the sharding of `aval` along each axis that they have the same size on."""
+    sizes = zip(splits(aval), aval.shape, x.shape, strict=True)
+    spec = as_spec([names if size == own else () for names, size, own in sizes])
+    same = jax.typeof(x).sharding.spec == spec
+    return x if same else jax.sharding.reshard(x, aval.sharding.update(spec=spec))
+
+
+def indices_like(values: Any, indices: jax.Array) -> jax.Array:
+    """Canonical `indices` with the sharding of the type `values`."""
+    sharding = values.sharding.update(spec=as_spec([*splits(values), ()]))
+    return sharded_like(values.update(shape=(*values.shape, 1), sharding=sharding), indices)
+
+
+def with_result_type(avals: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """On explicit axes, leaves shardings to XLA inside `function`, whose results get `avals`."""
+    axes = jax.tree.leaves(avals)[0].sharding.mesh.explicit_axes
+    if not axes:
+        return function
+    shardings = jax.tree.map(lambda aval: aval.sharding, avals)
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)

@@ -1,0 +1,65 @@
+"""Rules for `jax.experimental.jet`, from the JVP rules."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import jet
+from jax.extend.core import Primitive, primitives
+
+from jaxscatter._dtypes import is_inexact
+from jaxscatter._primitives.definitions import fused_p, gather_p, scatter_p
+from jaxscatter._primitives.shortcuts import shortcut_p
+from jaxscatter._reductions import MUL
+
+
+def _coefficients(
+    primitive: Primitive, primals: Sequence[Any], series: Sequence[Sequence[Any]], **params: Any
+) -> tuple[Any, Any]:
+    varied = [slot for slot, x in enumerate(primals) if is_inexact(jnp.result_type(x))]
+    order = len(series[0])
+
+    def apply(*inputs: jax.Array) -> Any:
+        arguments = dict(enumerate(primals)) | dict(zip(varied, inputs, strict=True))
+        return primitive.bind(*arguments.values(), **params)
+
+    point = [primals[slot] for slot in varied]
+    terms = [[series[slot][n] for slot in varied] for n in range(order)]
+    result = apply(*point)
+    if primitive in (gather_p, scatter_p) and params.get("reduction") is not MUL:
+        # Linear, or for a minimum or maximum linear in the winners.
+        outputs = [jax.jvp(apply, point, term)[1] for term in terms]
+    else:
+        outputs = _along_curve(apply, point, terms)
+
+    def typed(like: jax.Array, *own: jax.Array) -> list[jax.Array]:
+        return [x if is_inexact(like.dtype) else jnp.zeros_like(like) for x in own]
+
+    return result, jax.tree.map(typed, result, *outputs)
+
+
+def _along_curve(function: Any, point: Sequence[Any], terms: Sequence[Sequence[Any]]) -> list[Any]:
+    """Taylor coefficients by nested JVPs. Each takes one more derivative of the inputs' curve."""
+
+    def inexact_results(*derivatives: Any) -> Any:
+        results = function(*derivatives[0])
+        return jax.tree.map(lambda x: x if is_inexact(x.dtype) else jnp.zeros(()), results)
+
+    def differentiated(inner: Any, *derivatives: Any) -> Any:
+        return jax.jvp(inner, derivatives[:-1], derivatives[1:])[1]
+
+    derivatives, derivative, outputs = [list(point)], inexact_results, []
+    for n, term in enumerate(terms, 1):
+        scale = float(math.factorial(n))
+        derivatives.append([x * scale for x in term])
+        derivative = partial(differentiated, derivative)
+        outputs.append(jax.tree.map(lambda x, scale=scale: x / scale, derivative(*derivatives)))
+    return outputs
+
+
+# The mean of `gather_reduce` divides through a linear solve, which has no rule in JAX.
+for _primitive in (gather_p, scatter_p, fused_p, shortcut_p, primitives.linear_solve_p):
+    jet.jet_rules.setdefault(_primitive, partial(_coefficients, _primitive))
