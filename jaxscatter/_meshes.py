@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 Names = tuple[Any, ...]  # the mesh axes that split one axis of an array, slowest first
@@ -43,6 +45,18 @@ def sharded_like(aval: Any, x: jax.Array) -> jax.Array:
     spec = as_spec([names if size == own else () for names, size, own in sizes])
     same = jax.typeof(x).sharding.spec == spec
     return x if same else jax.sharding.reshard(x, aval.sharding.update(spec=spec))
+
+
+def repeated(x: jax.Array, shape: tuple[Any, ...], along: Sequence[Names]) -> jax.Array:
+    """Broadcasts `x`, and splits each axis that grows by those of `along` that are free."""
+    aval = jax.typeof(x)
+    own = splits(aval)
+    spec = [
+        new if size != grown and set(new).isdisjoint(chain(*own)) else old
+        for size, grown, old, new in zip(x.shape, shape, own, along, strict=False)
+    ]
+    sharding = aval.sharding.update(spec=as_spec(spec)) if any(spec) else None
+    return jnp.broadcast_to(x, shape, out_sharding=sharding)
 
 
 def indices_like(values: Any, indices: jax.Array) -> jax.Array:

@@ -14,13 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxscatter._dtypes import arithmetic_dtype, kind, position_dtype, widen
+from jaxscatter._dtypes import kind, position_dtype
 from jaxscatter._layout import Indexing, Layout
+from jaxscatter._lowering import keys
 from jaxscatter._lowering.scatters import Rewrite, Scatter
 from jaxscatter._positions import keep, ordinals, resolve
 from jaxscatter._primitives.definitions import full, gather, scatter
 from jaxscatter._primitives.shortcuts import ExtremeAndTies, FirstWinner, Shortcut
-from jaxscatter._reductions import ADD, MAX, MIN, Reduction
+from jaxscatter._reductions import ADD, MIN, Reduction
 from jaxscatter._terms import matches
 
 FEW_BINS = 32  # comparing each update with this many costs about as much as one atomic
@@ -36,8 +37,8 @@ def choose(call: Scatter) -> Rewrite | None:
     layout = call.layout
     if not (call.may_collide and layout.is_static and call.reduction.merge):
         return None
-    if kind(call.dtype) == "float" and call.reduction in (MIN, MAX) and not call.touches_little:
-        return _on_ordered_keys
+    if keys.apply_to(call.reduction, call.dtype) and not call.touches_little:
+        return keys.scatter
     if not layout.covers_table:
         return None
     if layout.positions <= FEW_BINS and layout.updates >= UPDATES_FOR_EACH_ENTRY * layout.positions:
@@ -61,26 +62,6 @@ def compose(shortcut: Shortcut, layout: Layout, dtype: np.dtype) -> Callable[...
 
 def _plain(indexing: Indexing) -> Indexing:
     return indexing.resolved().replace(implementation="xla")
-
-
-def _keys(x: jax.Array, reduction: Reduction) -> jax.Array:
-    """Signed integers in the order of the floats `x`, with NaN at the winning end."""
-    bits = lax.bitcast_convert_type(x, f"i{x.dtype.itemsize}")
-    winning = (MAX if reduction is MIN else MIN).identity(bits.dtype)
-    return jnp.where(jnp.isnan(x), winning, _mirror_negatives(bits))
-
-
-def _mirror_negatives(bits: jax.Array) -> jax.Array:
-    return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
-
-
-def _on_ordered_keys(
-    call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array
-) -> jax.Array:
-    table, updates = (_keys(widen(x), call.reduction) for x in (table, updates))
-    best = _mirror_negatives(call.replace(mark=False).bind(table, updates, indices))
-    best = lax.bitcast_convert_type(best, arithmetic_dtype(call.dtype))
-    return call.marked(best.astype(call.dtype), indices)
 
 
 def _compared(call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array) -> jax.Array:
@@ -171,7 +152,7 @@ def _first_winner(
 ) -> list[jax.Array]:
     """One minimum of 64-bit words, with the value's rank above its ordinal."""
     if kind(updates.dtype) == "float":
-        updates = _keys(jnp.where(updates == 0, 0, widen(updates)), reduction)  # -0.0 ties with 0.0
+        updates = keys.of(jnp.where(updates == 0, 0, updates), reduction)  # -0.0 ties with 0.0
     if updates.dtype == np.uint32:
         updates = lax.bitcast_convert_type(updates ^ np.uint32(1 << 31), np.int32)
     ranks = updates.astype(np.int64) if reduction is MIN else ~updates.astype(np.int64)

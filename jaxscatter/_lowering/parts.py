@@ -5,15 +5,18 @@ XLA gathers an array to sort along a sharded axis. It leaves a batch of sorts wh
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 
 from jaxscatter._dtypes import widen
 from jaxscatter._layout import Indexing, Layout
 from jaxscatter._lowering import ordered
 from jaxscatter._lowering.scatters import Scatter
+from jaxscatter._meshes import with_result_type
 from jaxscatter._primitives.definitions import full, gather
 from jaxscatter._primitives.product import Scaled, Slopes, multiply, split
 
@@ -65,14 +68,29 @@ def in_fixed_order(
 
 def slopes(
     counts: Sequence[int],
+    avals: Sequence[ShapedArray],
     table: jax.Array,
     updates: jax.Array,
     indices: jax.Array,
     indexing: Indexing,
 ) -> list[jax.Array]:
-    """`Slopes`. An update's is its slope within its part, times the other parts' products."""
+    """The results of `Slopes`, which have the types `avals`."""
     layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
-    ones = full(table.shape, jnp.ones((), table.dtype))
+    without_old = with_result_type(list(avals), partial(_slopes_from_one, counts, layout, indexing))
+    results = without_old(updates, indices)
+    old = split(widen(gather(table, indices, indexing, layout.values)))
+    return [*results[:2], *multiply(Scaled(*results[2:]), old)]
+
+
+def _slopes_from_one(
+    counts: Sequence[int],
+    layout: Layout,
+    indexing: Indexing,
+    updates: jax.Array,
+    indices: jax.Array,
+) -> list[jax.Array]:
+    """An update's slope is that within its part, times the other parts' products."""
+    ones = full(layout.table, jnp.ones((), updates.dtype))
     cut = [_cut(x, layout, counts) for x in (updates, indices)]
     results = jax.vmap(lambda part, at: Slopes().compose(ones, part, at, indexing))(*cut)
     own, within = Scaled(*results[:2]), Scaled(*results[2:])
@@ -84,8 +102,6 @@ def slopes(
     others = lax.fori_loop(1, math.prod(counts), and_one_more, nothing)
     read = jax.vmap(lambda x, at: gather(x, at, indexing, within.mantissa.shape[1:]))
     across = multiply(within, Scaled(*(read(x, cut[1]) for x in others)))
-    old = split(widen(gather(table, indices, indexing, layout.values)))
-    along_updates = multiply(Scaled(*(_uncut(x, layout, counts) for x in across)), old)
     first = lax.broadcasted_iota(int, own.mantissa.shape, 0) == 0
     along_table = (jnp.where(first, x, 0).sum(0, x.dtype) for x in multiply(others, own))
-    return [*along_table, *along_updates]
+    return [*along_table, *(_uncut(x, layout, counts) for x in across)]

@@ -65,6 +65,10 @@ class Placement:
         """The mesh axes that split the update axes, or the indexed axes, of `sides`."""
         return tuple(n for side in sides for names in self.middles.get(side, ()) for n in names)
 
+    def ring(self, side: Side) -> Names:
+        """The mesh axes that split both the values and the indexed axes of `side`."""
+        return tuple(name for name in self.names(side) if name in self.names("values"))
+
     def along(self, side: Side, shape: Shape) -> list[Names]:
         """The mesh axes along each axis of an array, which may have size 1 on any."""
         outer = self.layout.outer

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscatter._dtypes import exact_quotient, kind, on_bits
-from jaxscatter._lowering import gpu, parts, xla
+from jaxscatter._lowering import gpu, keys, parts, xla
 from jaxscatter._lowering.scatters import Rewrite, Scatter
 from jaxscatter._positions import keep, ordinals, resolve
 from jaxscatter._primitives import gather, scatter
@@ -22,7 +22,7 @@ from jaxscatter._primitives.duplicates import (
     last_writer,
     winners,
 )
-from jaxscatter._reductions import ADD, MEAN, UPDATE
+from jaxscatter._reductions import ADD, MEAN, SUB, UPDATE
 
 _WIDE_ROW = 16
 
@@ -42,6 +42,8 @@ def choose(call: Scatter) -> Rewrite | None:
         return parts.in_fixed_order
     if call.indexing.implementation == "gpu" and (rewrite := gpu.choose(call)):
         return rewrite
+    if call.reduction is SUB and target.devices > 1:  # XLA would gather the updates
+        return _negated
     carried = xla.can_carry_mark(call.reduction, call.dtype, call.indexing)
     return _marked_afterwards if call.mark and target.devices > 1 and not carried else None
 
@@ -52,7 +54,10 @@ def choose_mergeable(call: Scatter) -> Rewrite | None:
         return _winners_added
     if call.reduction is MEAN:
         return _integer_mean if kind(call.dtype) == "integer" else _mean
-    return _widened if call.accumulator != call.dtype else None
+    if call.accumulator != call.dtype:
+        return _widened
+    shared = call.target.devices > 1 and call.layout.updates != 1
+    return keys.scatter if shared and keys.apply_to(call.reduction, call.dtype) else None
 
 
 def _mostly_overwritten(call: Scatter) -> bool:
@@ -107,6 +112,10 @@ def _integer_mean(
     rest = (high_rest.astype(np.uint64) << 32) + low_rest
     low += rest // jnp.maximum(counts, 1).astype(np.uint64)
     return call.marked((high << 32) + low.astype(wide), indices)
+
+
+def _negated(call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array) -> jax.Array:
+    return call.replace(reduction=ADD).bind(table, -updates, indices)
 
 
 def _marked_afterwards(

@@ -70,7 +70,10 @@ def _place(ctx: Any, layout: Layout, sides: tuple[Side, ...], result: Side) -> P
     mesh = ctx.avals_out[0].sharding.mesh
     if layout.is_empty or shard_count(mesh, mesh.explicit_axes) == 1:
         return None
-    return Placement.of(layout, sides, ctx.avals_in, (result, ctx.avals_out[0]))
+    place = Placement.of(layout, sides, ctx.avals_in, (result, ctx.avals_out[0]))
+    # Beside automatic axes no kernel can run, and XLA partitions better outside `shard_map`.
+    mixed = shard_count(mesh, mesh.auto_axes) > 1
+    return None if mixed and not (place.ring("table") or place.ring("source")) else place
 
 
 def _gather_rule(
@@ -171,12 +174,13 @@ def _shortcut_rule(ctx: Any, *values: Any, shortcut: Shortcut, indexing: Indexin
     if layout.is_empty:
         return _lower(ctx, partial(shortcut.compose, indexing=indexing), values)
     chosen = target.choose(ctx, indexing, layout)
+    if isinstance(shortcut, Slopes) and chosen.devices > 1:
+        counts = parts.guess_counts(layout, chosen.devices)
+        slopes = partial(parts.slopes, counts, ctx.avals_out, indexing=indexing)
+        return _lower(ctx, slopes, values, typed=True)
     if not chosen.native or kind(dtype) not in ("integer", "float") or _has_8_bit_floats(ctx):
-        compose = shortcut.compose
-        if isinstance(shortcut, Slopes) and chosen.devices > 1:
-            compose = partial(parts.slopes, parts.guess_counts(layout, chosen.devices))
-        elif indexing.implementation == "gpu":
-            compose = gpu.compose(shortcut, layout, dtype)
+        tuned = indexing.implementation == "gpu"
+        compose = gpu.compose(shortcut, layout, dtype) if tuned else shortcut.compose
         return _lower(ctx, partial(compose, indexing=indexing), values)
 
     def run(_: bool, table: jax.Array, updates: jax.Array, indices: jax.Array) -> list[jax.Array]:

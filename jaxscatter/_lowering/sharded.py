@@ -20,7 +20,7 @@ from jax import lax
 from jaxscatter import _primitives
 from jaxscatter._dtypes import decode_fill, on_bits
 from jaxscatter._layout import Indexing, Layout, Shape, Side
-from jaxscatter._lowering import parts, rewrites, unfused
+from jaxscatter._lowering import keys, parts, rewrites, unfused
 from jaxscatter._lowering.placement import Placement
 from jaxscatter._lowering.scatters import Scatter
 from jaxscatter._meshes import Names, shard_count, with_result_type
@@ -110,6 +110,8 @@ def fused(place: Placement, wide: np.dtype, *arrays: jax.Array, **params: Any) -
     (partials,) = place.on_shards(
         lambda *own: [fused_p.bind(*own, **params)[None]], arrays, [sharers, *along]
     )
+    if reduction and keys.apply_to(reduction, wide):
+        return keys.through(reduction.join_all, reduction, partials).astype(dtype)
     return (reduction or ADD).join_all(partials).astype(dtype)
 
 
@@ -121,13 +123,13 @@ def shortcut(
         sides = [side for side, _ in shortcut.results(layout, arrays[0].dtype)]
         results = [place.along(side, layout.shape(side)) for side in sides]
         return place.on_shards(partial(shortcut, indexing=indexing), arrays, *results)
-    compose: Callable[..., Any] = partial(shortcut.compose, indexing=indexing)
+    table, updates, indices = place.put(*arrays)
     if isinstance(shortcut, Slopes):
         counts = [shard_count(place.mesh, names) for names in place.middles["values"]]
-        compose = partial(parts.slopes, counts, indexing=indexing)
-    if isinstance(shortcut, Slopes | StableOrder):  # JAX has no sharding rules for their sorts
-        compose = with_result_type(list(avals), compose)
-    return compose(*place.put(*arrays))
+        return parts.slopes(counts, avals, table, updates, indices, indexing)
+    compose = partial(shortcut.compose, indexing=indexing)
+    sorts = isinstance(shortcut, StableOrder)  # along a sharded axis, which JAX has no rule for
+    return (with_result_type(list(avals), compose) if sorts else compose)(table, updates, indices)
 
 
 def _only(place: Placement, side: Side, other: Side) -> Names:
@@ -153,7 +155,7 @@ def _meet_all(
             for names, size in zip(place.middles["table"], layout.middle(table.shape), strict=True)
         ]
     )
-    ring = tuple(name for name in place.names("table") if name in place.names("values"))
+    ring = place.ring("table")
     length = shard_count(place.mesh, ring)
     onward = [(n, (n + 1) % length) for n in range(length)]
     table_moves = layout.is_static and math.prod(table.shape) <= math.prod(values.shape)

@@ -11,7 +11,7 @@ from jax import lax
 from jaxscatter import _primitives
 from jaxscatter._dtypes import arithmetic_dtype, exact_quotient, float_dtype, kind
 from jaxscatter._layout import Layout, Shape, Side
-from jaxscatter._meshes import sharded_like, spans_devices, splits
+from jaxscatter._meshes import repeated, sharded_like, spans_devices, splits
 from jaxscatter._ops import canonical, forms, values
 from jaxscatter._ops import indices as index_checks
 from jaxscatter._ops.forms import Form
@@ -120,7 +120,7 @@ def _reduce(
     lanes = 0 if merges else max(0, len(features) - 1)
     if weights is not None:
         weights = weights.astype(arithmetic_dtype(dtype))
-        side, weights = _as_lanes(weights, sources.shape, data.shape, lanes)
+        side, weights = _as_lanes(weights, sources.shape, data, lanes)
         lanes = weights.ndim - 1 - (sources.ndim if side == "values" else 1)
         if merges and side == "values":
             weights = values.flatten(weights, 0, sources.ndim)
@@ -175,12 +175,14 @@ def _divided(total: jax.Array, counts: jax.Array) -> jax.Array:
     )
 
 
-def _as_lanes(weights: jax.Array, edges: Shape, data: Shape, fewest: int) -> tuple[Side, jax.Array]:
+def _as_lanes(
+    weights: jax.Array, edges: Shape, data: jax.Array, fewest: int
+) -> tuple[Side, jax.Array]:
     """Weights of shape `(*edges, *lanes, 1)`. The `fewest` or more lanes cover where they vary.
 
     If all edges share them, they go with the source instead, and have size 1 on its first axis.
     """
-    whole = (*edges, *data[1:])
+    whole = (*edges, *data.shape[1:])
     fits = all(own in (1, size) for own, size in zip(weights.shape, whole, strict=False))
     if not fits or weights.ndim > len(whole):
         raise ValueError(
@@ -193,7 +195,9 @@ def _as_lanes(weights: jax.Array, edges: Shape, data: Shape, fewest: int) -> tup
     weights = weights.reshape((*weights.shape, *(1,) * len(whole))[:rank])
     shared = all(size == 1 for size in weights.shape[: len(edges)])
     shape = (*((1,) * len(edges) if shared else edges), *whole[len(edges) : rank])
-    weights = full(shape, weights)[..., None]
+    weights = repeated(weights, shape, [()] * len(edges) + list(splits(jax.typeof(data))[1:]))[
+        ..., None
+    ]
     return ("source", values.flatten(weights, 0, len(edges))) if shared else ("values", weights)
 
 
