@@ -31,6 +31,7 @@ class Indexing:
     mode: Literal["drop", "clip", "wrap"] = "drop"
     wrap_negative: bool = False
     unique: bool = False
+    unique_sources: bool = False
     order: Order = "any"
     deterministic: bool = False
     implementation: str | None = None
@@ -40,10 +41,18 @@ class Indexing:
 
     def resolved(self, *, unique: bool = False) -> "Indexing":
         """For indices of our own making, which are in range or meant to be dropped."""
-        return self.replace(mode="drop", wrap_negative=False, unique=unique, order="any")
+        return self.without_promises().replace(mode="drop", wrap_negative=False, unique=unique)
 
     def without_promises(self) -> "Indexing":
-        return self.replace(unique=False, order="any")
+        return self.replace(unique=False, unique_sources=False, order="any")
+
+    def for_xla_to_partition(self) -> "Indexing":
+        """For steps that leave an explicit mesh to XLA, where no kernel can be insisted on."""
+        return self.replace(implementation=None) if self.implementation == "native" else self
+
+    def turned_around(self) -> "Indexing":
+        """For the call in which the table and the source trade places."""
+        return self.replace(unique=self.unique_sources, unique_sources=self.unique, order="any")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +94,11 @@ class Layout:
     def updates(self) -> Any:
         """How many values a lane has."""
         return math.prod(self.middle(self.values))
+
+    @property
+    def row(self) -> Any:
+        """How many values share each index."""
+        return math.prod(self.values) // math.prod(self.per_index().values)
 
     @property
     def update_axes(self) -> range:

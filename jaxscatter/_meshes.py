@@ -43,8 +43,9 @@ def sharded_like(aval: Any, x: jax.Array) -> jax.Array:
     """`x` with the sharding of `aval` along each axis that they have the same size on."""
     sizes = zip(splits(aval), aval.shape, x.shape, strict=True)
     spec = as_spec([names if size == own else () for names, size, own in sizes])
-    same = jax.typeof(x).sharding.spec == spec
-    return x if same else jax.sharding.reshard(x, aval.sharding.update(spec=spec))
+    own = jax.typeof(x).sharding
+    on_mesh = own if aval.sharding.mesh.empty else aval.sharding
+    return x if own.spec == spec else jax.sharding.reshard(x, on_mesh.update(spec=spec))
 
 
 def repeated(x: jax.Array, shape: tuple[Any, ...], along: Sequence[Names]) -> jax.Array:

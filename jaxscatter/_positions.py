@@ -16,6 +16,7 @@ def apply_mode(indices: jax.Array, sizes: Shape, indexing: Indexing) -> tuple[ja
 
     A negative index that is not wrapped becomes too large, so one comparison finds every bad one.
     """
+    indices = lax.stop_gradient(indices)  # or `jet` expands the integers too, and fails
     signed = jnp.issubdtype(indices.dtype, np.signedinteger)
     width = max(indices.dtype.itemsize, *(position_dtype(size).itemsize for size in sizes))
     indices, unsigned = indices.astype(f"{'i' if signed else 'u'}{width}"), f"u{width}"

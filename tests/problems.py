@@ -18,6 +18,8 @@ INDEX_DTYPES = tuple(np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 
 FLOATS = (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.bfloat16, "f2", "f4", "f8")
 DTYPES = (*map(np.dtype, (*FLOATS, "?", "c8", "c16")), *INDEX_DTYPES)
 
+LENGTHS = (1, 1, 2, 2, 3, 3, 4, 5, 7, 16, 17, 33, 70, 150)
+
 
 def allows(operation, dtype):
     refused = {"b": ("sub", "mean"), "c": ("min", "max")}
@@ -47,7 +49,16 @@ class Problem:
 
     @classmethod
     def draw(
-        cls, random, *, form=None, operation=None, dtype=None, rank=None, budget=400, updates=1600
+        cls,
+        random,
+        *,
+        form=None,
+        operation=None,
+        dtype=None,
+        rank=None,
+        budget=400,
+        updates=1600,
+        lengths=LENGTHS,
     ):
         form = form or _pick(random, FORMS)
         operation = operation or _pick(random, ("gather", "gather", *REDUCTIONS))
@@ -58,7 +69,7 @@ class Problem:
         def sizes(count, room):
             drawn = []
             for _ in range(count):
-                size = _pick(random, (1, 1, 2, 2, 3, 3, 4, 5, 7, 16, 17, 33, 70, 150))
+                size = _pick(random, lengths)
                 drawn.append(min(size, max(1, room // max(1, math.prod(drawn)))))
             return tuple(
                 0 if random.random() < 0.015 else int(n) for n in random.permutation(drawn)
@@ -132,8 +143,11 @@ class Problem:
             indices[tuple(at)] = _pick(random, (*wild, 2**31 + own, 2**32 + own, own - 2**32))
         return np.array(np.clip(indices, info.min, info.max), self.index_dtype)
 
-    def checker(self, random, implementations):
-        """A function that draws inputs and checks each implementation on them. Needs x64."""
+    def checker(self, random, implementations, place=tuple):
+        """A function that draws inputs and checks each implementation on them. Needs x64.
+
+        `place` takes the traced arguments, and may shard them.
+        """
         value_shape, _ = reference.addresses(
             self.form, self.shape, np.zeros(self.index_shape, int), **self.axes
         )
@@ -146,7 +160,7 @@ class Problem:
         function = partial(getattr(js, f"{kind}_{self.form}"), **self.axes, **self.options)
 
         def call(implementation, *arguments):
-            arguments = map(jnp.broadcast_to, arguments, shapes)
+            arguments = place(map(jnp.broadcast_to, arguments, shapes))
             return function(*arguments, implementation=implementation, **self.promises)
 
         compiled = {each: jax.jit(partial(call, each)) for each in implementations}
@@ -214,8 +228,11 @@ class Edges:
         lost = random.random(self.edges) < _pick(random, (0, 0.02, 0.3))
         return np.where(lost, random.choice(wild, self.edges), ends).astype(self.index_dtype)
 
-    def _call(self, implementation, data, sources, ids, weights):
-        options = {"implementation": implementation, "indices_are_sorted": self.order == "promised"}
+    def _call(self, implementation, data, sources, ids, weights, **options):
+        options |= {
+            "implementation": implementation,
+            "indices_are_sorted": self.order == "promised",
+        }
         if self.order == "prepared":
             ids = js.Segments.from_ids(ids, self.length)
         if self.order == "ascending":
@@ -225,13 +242,15 @@ class Edges:
         options |= {"weights": weights, "reduction": self.operation}
         return js.gather_reduce(data, sources, ids, self.length, **options)
 
-    def checker(self, random, implementations):
-        """Gradients are compared between the implementations."""
+    def checker(self, random, implementations, place=tuple, **options):
+        """Gradients are compared with those of the first implementation, which is not placed."""
 
         @partial(jax.jit, static_argnums=0)
         def run(implementation, *arguments):
             def loss(*arguments):
-                result = self._call(implementation, *arguments)
+                if implementation != implementations[0]:
+                    arguments = place(arguments)
+                result = self._call(implementation, *arguments, **options)
                 return jnp.sin(jnp.clip(result.astype(float), -99, 99)).sum(), result
 
             return jax.grad(loss, (0, 3), has_aux=True)(*arguments)

@@ -1,5 +1,6 @@
 """Helpers that several test modules share."""
 
+import math
 import os
 import pathlib
 import subprocess
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
+from jax.sharding import NamedSharding, PartitionSpec
 
 IMPLEMENTATIONS = ("xla", "native")
 REDUCTIONS = ("update", "add", "sub", "mul", "mean", "min", "max")
@@ -46,6 +48,15 @@ def lowered_text(function, *arguments, platform="cpu"):
 
 def uses_kernel(text):
     return "custom_call @jaxscatter_" in text
+
+
+def placed(mesh, x, *spec):
+    return jax.device_put(x, NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def cpu_mesh(shape, *axis_types):
+    devices = jax.devices("cpu")[: math.prod(shape)]
+    return jax.make_mesh(shape, ("x", "y")[: len(shape)], axis_types, devices=devices)
 
 
 def start_python(*arguments, **environment):

@@ -12,9 +12,9 @@ from jax.test_util import check_grads
 
 import jaxscatter as js
 from tests import reference
-from tests.support import assert_close, assert_trees_close, lowered_text, on_both
+from tests.support import assert_close, assert_trees_close, lowered_text, on_both, placed
 from tests.test_derivatives import all_derivatives
-from tests.test_transforms import looped, placed, subsets
+from tests.test_transforms import looped, subsets
 
 REDUCTIONS = ("add", "mean", "min", "max")
 inf, nan = np.inf, np.nan

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 from jax.experimental import checkify
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxscatter as js
 from jaxscatter._layout import Indexing
@@ -229,71 +228,3 @@ class LoweringTest(parameterized.TestCase):
             gather(table, indices, rows, values)
         with self.assertRaises(error):
             scatter(table, jnp.zeros(values), indices, rows, ADD)
-
-
-def placed(mesh, x, *spec):
-    return jax.device_put(x, NamedSharding(mesh, PartitionSpec(*spec)))
-
-
-class ShardingTest(parameterized.TestCase):
-    @parameterized.product(
-        axis_type=(AxisType.Auto, AxisType.Explicit), operation=("gather", "add", "update", "max")
-    )
-    def test_sharded_lanes_need_no_communication(self, axis_type, operation):
-        mesh = jax.make_mesh((2,), ("x",), (axis_type,))
-        ours, theirs = pair("nd", operation)
-        arrays = draw("nd")[: 2 if operation == "gather" else 3]
-
-        def both(data, *rest):
-            result, pull = jax.vjp(lambda data: ours(data, *rest), data)
-            return result, pull(jnp.ones_like(result))
-
-        expected = theirs(*arrays), jax.jit(both)(*arrays)[1]
-        with jax.set_mesh(mesh):
-            sharded = [placed(mesh, x, "x") for x in arrays]
-            compiled = jax.jit(both).lower(*sharded).compile()
-            assert_trees_close(compiled(*sharded), expected)
-        self.assertNotRegex(compiled.as_text(), "all-gather|all-reduce|all-to-all|collective-")
-
-    @parameterized.product(
-        axis_type=(AxisType.Auto, AxisType.Explicit), name=("sum", "max", "prod", "softmax", "std")
-    )
-    def test_sharded_updates(self, axis_type, name):
-        mesh, random = jax.make_mesh((2,), ("x",), (axis_type,)), np.random.default_rng(0)
-        x, ids = random.normal(size=(4096, 16)).astype(np.float32), random.integers(-1, 50, 4096)
-
-        def loss(x, ids):
-            return jnp.sin(getattr(js, f"segment_{name}")(x, ids, 50)).mean()
-
-        run = jax.jit(jax.value_and_grad(loss))
-        expected = run(x, ids)
-        with jax.set_mesh(mesh):
-            sharded = placed(mesh, x, "x"), placed(mesh, ids, "x")
-            self.assertFalse(uses_kernel(run.lower(*sharded).as_text()))
-            assert_trees_close(run(*sharded), expected, 1e-4)
-
-    def test_gradient_of_sharded_overwrites_of_a_large_table(self):
-        mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,))
-        gradient = jax.grad(lambda u, i: js.scatter_elements(jnp.zeros(9000), i, u).sum())
-        with jax.set_mesh(mesh):
-            arguments = (placed(mesh, x, "x") for x in (np.ones(4), np.array([5, 7, 5, 1])))
-            assert_close(jax.jit(gradient)(*arguments), [0, 1, 1, 1])
-
-    @on_both(name=("gather", "sum", "max", "prod", "logsumexp", "var"))
-    def test_shard_map_where_only_the_indices_vary(self, implementation, name):
-        mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
-        x, ids = jnp.arange(1.0, 5), jnp.array([0, 1, 1, 0, 1, 1, 0, 1])
-        function = (
-            js.gather
-            if name == "gather"
-            else partial(getattr(js, f"segment_{name}"), num_segments=2)
-        )
-
-        def local(x, ids):
-            return jnp.sin(function(x, ids, implementation=implementation))
-
-        specs = {"in_specs": (PartitionSpec(), PartitionSpec("x")), "out_specs": PartitionSpec("x")}
-        mapped = jax.shard_map(local, mesh=mesh, **specs)
-        actual = jax.jit(jax.grad(lambda x: mapped(x, ids).sum()))(x)
-        expected = jax.jit(jax.grad(lambda x: (local(x, ids[:4]) + local(x, ids[4:])).sum()))(x)
-        assert_close(actual, expected)

@@ -41,11 +41,9 @@ def choose(call: Scatter) -> Rewrite | None:
         return keys.scatter
     if not layout.covers_table:
         return None
-    if layout.positions <= FEW_BINS and layout.updates >= UPDATES_FOR_EACH_ENTRY * layout.positions:
-        return _compared
-    if _copies(call) > 1:
-        return _in_copies
-    row = math.prod(layout.values) // math.prod(layout.per_index().values)
+    row = layout.row
+    if _copies(call) > 1:  # XLA would store the comparisons of whole rows
+        return _compared if layout.positions <= FEW_BINS and row == 1 else _in_copies
     many = layout.updates >= UPDATES_FOR_EACH_ENTRY * SAMPLES * MOST_COPIES
     return _hot_rows_apart if many and row >= NARROWEST_HOT_ROW else None
 

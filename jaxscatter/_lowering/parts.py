@@ -76,7 +76,9 @@ def slopes(
 ) -> list[jax.Array]:
     """The results of `Slopes`, which have the types `avals`."""
     layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
-    without_old = with_result_type(list(avals), partial(_slopes_from_one, counts, layout, indexing))
+    without_old = with_result_type(
+        list(avals), partial(_slopes_from_one, counts, layout, indexing.for_xla_to_partition())
+    )
     results = without_old(updates, indices)
     old = split(widen(gather(table, indices, indexing, layout.values)))
     return [*results[:2], *multiply(Scaled(*results[2:]), old)]

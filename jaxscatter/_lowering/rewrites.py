@@ -4,7 +4,6 @@ A plain scatter folds updates into the table's own dtype in whatever order the t
 accumulation, means, last-wins and determinism are built on that here, for both implementations.
 """
 
-import math
 from collections.abc import Callable
 
 import jax
@@ -44,8 +43,10 @@ def choose(call: Scatter) -> Rewrite | None:
         return rewrite
     if call.reduction is SUB and target.devices > 1:  # XLA would gather the updates
         return _negated
-    carried = xla.can_carry_mark(call.reduction, call.dtype, call.indexing)
-    return _marked_afterwards if call.mark and target.devices > 1 and not carried else None
+    marks_itself = target.is_one_cpu or xla.can_carry_mark(
+        call.reduction, call.dtype, call.indexing
+    )
+    return _marked_afterwards if call.mark and not marks_itself else None
 
 
 def choose_mergeable(call: Scatter) -> Rewrite | None:
@@ -62,8 +63,7 @@ def choose_mergeable(call: Scatter) -> Rewrite | None:
 
 def _mostly_overwritten(call: Scatter) -> bool:
     layout = call.layout
-    row = math.prod(layout.values) // math.prod(layout.per_index().values)
-    return call.target.native and row >= _WIDE_ROW and layout.updates >= 4 * layout.positions
+    return call.target.native and layout.row >= _WIDE_ROW and layout.updates >= 4 * layout.positions
 
 
 def _on_touched_positions(

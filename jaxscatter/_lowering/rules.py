@@ -171,7 +171,7 @@ def _shortcut_rule(ctx: Any, *values: Any, shortcut: Shortcut, indexing: Indexin
     if place := _place(ctx, layout, ("table", "values"), shortcut.results(layout, dtype)[0][0]):
         on_mesh = partial(sharded.shortcut, place, ctx.avals_out, shortcut, indexing)
         return _lower(ctx, on_mesh, values, typed=True)
-    if layout.is_empty:
+    if layout.is_empty or type(shortcut) not in sweeps.run.registry:
         return _lower(ctx, partial(shortcut.compose, indexing=indexing), values)
     chosen = target.choose(ctx, indexing, layout)
     if isinstance(shortcut, Slopes) and chosen.devices > 1:

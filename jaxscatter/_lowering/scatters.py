@@ -82,7 +82,7 @@ class Scatter:
         return scatter(table, updates, indices, self.indexing, self.reduction, **options)
 
     def marked(self, table: jax.Array, indices: jax.Array) -> jax.Array:
-        mark = mark_by_scatter if self.target.devices > 1 else mark_lost
+        mark = mark_lost if self.target.is_one_cpu else mark_by_scatter
         return mark(table, indices, self.layout, self.indexing) if self.mark else table
 
 

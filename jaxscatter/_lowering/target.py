@@ -43,6 +43,10 @@ class Target:
     has_float64: bool = True
     devices: int = 1
 
+    @property
+    def is_one_cpu(self) -> bool:
+        return self.ordered and self.devices == 1
+
 
 Choice = tuple[str, Layout, Target]
 _CHOICES: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar("", default=None)

@@ -1,8 +1,8 @@
 """What all the segment operations share."""
 
+import abc
 import dataclasses
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxscatter import _primitives
 from jaxscatter._dtypes import KINDS, kind
 from jaxscatter._layout import Indexing, Layout, Side
-from jaxscatter._meshes import sharded_like
+from jaxscatter._meshes import sharded_like, spans_devices
 from jaxscatter._ops import canonical, forms, values
 from jaxscatter._ops import indices as index_checks
 from jaxscatter._ops.forms import Form
@@ -23,8 +23,11 @@ from jaxscatter._ops.prepared import Segments
 from jaxscatter._ops.staging import staged
 from jaxscatter._primitives.definitions import full
 from jaxscatter._primitives.duplicates import count, mark_by_scatter
+from jaxscatter._primitives.shortcuts import Shortcut
 from jaxscatter._reductions import ADD, Reduction
-from jaxscatter._terms import Term
+from jaxscatter._terms import Term, identity
+
+Pair = tuple[jax.Array, jax.Array]
 
 _JAX_MODES = {
     None: "drop",
@@ -34,20 +37,20 @@ _JAX_MODES = {
 }
 
 
-@partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["ids"],
-    meta_fields=["name", "layout", "indexing", "strict"],
-)
 @dataclasses.dataclass(frozen=True)
 class Grouping:
-    """Segment ids in the canonical form, with the steps that statistics are built from."""
+    """Segment ids in the canonical form, with the steps that statistics are built from.
+
+    Attributes:
+      in_order: the `order` and `sorted_ids` of `Segments`, where they spare a sort.
+    """
 
     name: str
     ids: jax.Array
     layout: Layout
     indexing: Indexing
     strict: bool
+    in_order: Pair | None = None
 
     def count(self, table: jax.Array | None = None) -> jax.Array:
         return count(self.ids, self.layout, self.indexing, table)
@@ -57,6 +60,19 @@ class Grouping:
         row = canonical.reduction_for(self.name, reduction, data.dtype)
         start = full(self.layout.table, row.identity(data.dtype))
         return _primitives.scatter(start, data, self.ids, self.indexing, row, include_self=False)
+
+    def add(self, data: jax.Array) -> jax.Array:
+        if self.in_order is None or kind(data.dtype) != "float":
+            return self.reduce(data, ADD)
+        # As edges from each entry to its segment. A source needs a last lane axis.
+        order, ids = (x.reshape(self.ids.shape)[..., None] for x in self.in_order)
+        indexing = self.indexing.replace(
+            inner=self.indexing.inner + 1, order="ascending", unique_sources=True
+        )
+        where = ([ids, order], indexing, (*self.layout.table, 1), data.dtype)
+        return _primitives.fused(identity, [("source", data[..., None])], *where, reduction=ADD)[
+            ..., 0
+        ]
 
     def reduce_term(
         self,
@@ -74,6 +90,42 @@ class Grouping:
         fill = np.array(np.nan if self.strict else padding, dtype).tobytes()
         where = ([self.ids], self.indexing, self.layout.values)
         return _primitives.fused(term, arguments, *where, dtype, fill=fill)
+
+
+@dataclasses.dataclass(frozen=True)
+class Differentiated(Shortcut):
+    """A step of a statistic that has a tangent of its own, cheaper than that of its parts."""
+
+    name: str
+    strict: bool
+
+    @classmethod
+    def of(cls, grouping: Grouping, data: jax.Array) -> jax.Array:
+        unused = full(grouping.layout.table, np.zeros((), data.dtype))
+        return cls(grouping.name, grouping.strict)(unused, data, grouping.ids, grouping.indexing)[0]
+
+    @abc.abstractmethod
+    def value(self, grouping: Grouping, data: jax.Array) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def with_tangent(self, grouping: Grouping, data: jax.Array, tangent: jax.Array) -> Pair: ...
+
+    def compose(
+        self, table: jax.Array, updates: jax.Array, indices: jax.Array, indexing: Indexing
+    ) -> list[jax.Array]:
+        return [self.value(self._grouping((table, updates, indices), indexing), updates)]
+
+    def jvp(
+        self, primals: Sequence[jax.Array], tangents: Sequence[jax.Array], indexing: Indexing
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        value, tangent = self.with_tangent(
+            self._grouping(primals, indexing), primals[1], tangents[1]
+        )
+        return [value], [sharded_like(jax.typeof(value), tangent)]
+
+    def _grouping(self, arguments: Sequence[jax.Array], indexing: Indexing) -> Grouping:
+        layout = Layout.of(indexing, *(x.shape for x in arguments))
+        return Grouping(self.name, arguments[2], layout, indexing, self.strict)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -117,7 +169,8 @@ class Statistic:
         ids, options = index_checks.prepare(name, "segment_ids", ids, form, options)
         if fill_value is not None:
             fill_value = values.as_fill(name, fill_value, self.dtype(data.dtype))
-        return _apply(data, ids, fill_value, self, form, options, settings)
+        in_order = order_of(segment_ids) if options.deterministic and ids.ndim == 1 else None
+        return _apply(data, ids, in_order, fill_value, self, form, options, settings)
 
 
 def parse_segments(
@@ -147,6 +200,14 @@ def parse_segments(
     return segment_ids.ids, length, options._replace(ascending=ascending)
 
 
+def order_of(segment_ids: Any) -> Pair | None:
+    """The `order` and `sorted_ids` of `Segments` that have one. A batch has no one order."""
+    prepared = segment_ids if isinstance(segment_ids, Segments) else None
+    if prepared is None or prepared.order is None or prepared.sorted_ids is None:
+        return None
+    return (prepared.order, prepared.sorted_ids) if prepared.order.ndim == 1 else None
+
+
 def finish(grouping: Grouping, result: jax.Array, fill: jax.Array | None) -> jax.Array:
     """Fills the empty segments, and marks a strict call that lost an entry."""
     if fill is not None:
@@ -159,10 +220,11 @@ def finish(grouping: Grouping, result: jax.Array, fill: jax.Array | None) -> jax
     return result
 
 
-@staged(3, 4, 5, 6)
+@staged(4, 5, 6, 7)
 def _apply(
     data: jax.Array,
     ids: jax.Array,
+    in_order: Pair | None,
     fill: jax.Array | None,
     statistic: Statistic,
     form: Form,
@@ -173,7 +235,8 @@ def _apply(
     ids, indexing = canonical.address(name, ids, form, options)
     table = (*data.shape[: form.outer], *form.sizes, *data.shape[data.ndim - form.inner :])
     layout = Layout.of(indexing, table, data.shape, ids.shape)
-    grouping = Grouping(name, ids, layout, indexing, options.is_strict)
+    in_order = None if indexing.mode != "drop" or spans_devices(data, ids) else in_order
+    grouping = Grouping(name, ids, layout, indexing, options.is_strict, in_order)
 
     result = statistic.compute(grouping, data, *settings).astype(statistic.dtype(data.dtype))
     return canonical.placed(

@@ -15,7 +15,7 @@ from jaxscatter._meshes import repeated, sharded_like, spans_devices, splits
 from jaxscatter._ops import canonical, forms, values
 from jaxscatter._ops import indices as index_checks
 from jaxscatter._ops.forms import Form
-from jaxscatter._ops.grouping import Grouping, finish, parse_segments
+from jaxscatter._ops.grouping import Grouping, finish, order_of, parse_segments
 from jaxscatter._ops.options import IndexOptions, Options, parse_reduction
 from jaxscatter._ops.prepared import Segments
 from jaxscatter._ops.staging import staged
@@ -91,10 +91,7 @@ def gather_reduce(
         fill_value = values.as_fill(_NAME, fill_value, dtype)
     if reading == writing:  # both ends have been checked, or neither has
         checked = reading
-    in_order = None
-    order = segment_ids.order if isinstance(segment_ids, Segments) else None
-    if order is not None and order.ndim == 1:  # a batch has no one order
-        in_order = order, segment_ids.sorted_ids  # type: ignore[union-attr]
+    in_order = order_of(segment_ids)
     return _reduce(data, sources, ids, in_order, weights, fill_value, form, checked, row.name)
 
 

@@ -73,7 +73,8 @@ class Segments:
         ids, _ = index_checks.prepare(name, "segment_ids", ids, form, Options("drop"))
         if ids.ndim == 1 and not is_traced(ids):
             with jax.ensure_compile_time_eval():
-                if (ids[:-1] <= ids[1:]).all():
+                whole = unsharded(ids, [0]) if isinstance(ids, jax.Array) else ids
+                if (whole[:-1] <= whole[1:]).all():
                     return cls(jnp.asarray(ids), length, None, None)
         return cls(jnp.asarray(ids), length, *_sort(ids, length))
 

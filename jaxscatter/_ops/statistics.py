@@ -1,6 +1,7 @@
 """How each segment statistic is computed. Padding never reaches a term."""
 
 import dataclasses
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -9,12 +10,13 @@ import numpy as np
 from jax import lax
 
 from jaxscatter._dtypes import arithmetic_dtype, exact_quotient, extreme, float_dtype, kind, widen
+from jaxscatter._layout import Layout, Side
 from jaxscatter._ops.canonical import reduction_for
-from jaxscatter._ops.grouping import Grouping, Statistic
+from jaxscatter._ops.grouping import Differentiated, Grouping, Pair, Statistic
 from jaxscatter._primitives import gather
 from jaxscatter._primitives.definitions import full
 from jaxscatter._primitives.shortcuts import FirstWinner
-from jaxscatter._reductions import ADD, MAX, MEAN, MIN, MUL, Reduction
+from jaxscatter._reductions import MAX, MEAN, MIN, MUL, Reduction
 from jaxscatter._terms import Sided
 
 _REAL = ("bool", "integer", "float")
@@ -51,20 +53,19 @@ def _scaled_deviation(x: jax.Array, pivot: jax.Array, offset: jax.Array, t: jax.
     return 2 * ((x - pivot) - offset) * t
 
 
-@jax.custom_jvp
-def _sum_of_squares(grouping: Grouping, data: jax.Array) -> jax.Array:
-    return _squares_and_centre(grouping, data)[0]
+@dataclasses.dataclass(frozen=True)
+class _SumOfSquares(Differentiated):
+    def results(self, layout: Layout, dtype: np.dtype) -> Sequence[tuple[Side, np.dtype]]:
+        return (("table", arithmetic_dtype(dtype)),)
 
+    def value(self, grouping: Grouping, data: jax.Array) -> jax.Array:
+        return _squares_and_centre(grouping, data)[0]
 
-@_sum_of_squares.defjvp
-def _sum_of_squares_jvp(
-    primals: tuple[Grouping, jax.Array], tangents: tuple[Grouping, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    # Deviations add up to 0, so the mean's own tangent drops out, and two passes with it.
-    grouping, data = primals
-    squares, centred = _squares_and_centre(grouping, data)
-    arguments: Sided = (*centred, ("values", tangents[1]))
-    return squares, grouping.reduce_term(_scaled_deviation, *arguments, dtype=squares.dtype)
+    def with_tangent(self, grouping: Grouping, data: jax.Array, tangent: jax.Array) -> Pair:
+        # Deviations add up to 0, so the mean's own tangent drops out, and two passes with it.
+        squares, centred = _squares_and_centre(grouping, data)
+        arguments: Sided = (*centred, ("values", tangent))
+        return squares, grouping.reduce_term(_scaled_deviation, *arguments, dtype=squares.dtype)
 
 
 def _squares_and_centre(grouping: Grouping, data: jax.Array) -> tuple[jax.Array, Sided]:
@@ -87,7 +88,7 @@ def _variance(grouping: Grouping, data: jax.Array, ddof: float) -> jax.Array:
         # Floats cannot hold large integers, but unsigned distances from the least one are exact.
         least = gather(grouping.reduce(data, MIN), grouping.ids, grouping.indexing, data.shape)
         data = (data - least).astype(f"u{data.dtype.itemsize}")
-    squares = _sum_of_squares(grouping, _as_float(data))
+    squares = _SumOfSquares.of(grouping, _as_float(data))
     freedom = grouping.count().astype(squares.dtype) - ddof
     return jnp.where(freedom > 0, squares / jnp.where(freedom > 0, freedom, 1), 0)
 
@@ -143,31 +144,34 @@ def _log_softmax(grouping: Grouping, data: jax.Array) -> jax.Array:
 
 
 def _softmax(grouping: Grouping, data: jax.Array) -> jax.Array:
-    return _probabilities(grouping, _as_float(data))
+    return _Probabilities.of(grouping, _as_float(data))
 
 
-@jax.custom_jvp
-def _probabilities(grouping: Grouping, data: jax.Array) -> jax.Array:
-    peak, total = _peak_and_total(grouping, data)
-    arguments: Sided = (("values", data), ("table", peak), ("table", 1 / total))
-    return grouping.map_term(_probability, *arguments, dtype=data.dtype, padding=0)
+@dataclasses.dataclass(frozen=True)
+class _Probabilities(Differentiated):
+    def results(self, layout: Layout, dtype: np.dtype) -> Sequence[tuple[Side, np.dtype]]:
+        return (("values", dtype),)
+
+    def value(self, grouping: Grouping, data: jax.Array) -> jax.Array:
+        peak, total = _peak_and_total(grouping, data)
+        arguments: Sided = (("values", data), ("table", peak), ("table", 1 / total))
+        return grouping.map_term(_probability, *arguments, dtype=data.dtype, padding=0)
+
+    def with_tangent(self, grouping: Grouping, data: jax.Array, tangent: jax.Array) -> Pair:
+        # In terms of the result, which spares a pass and every exponential.
+        p, tangent = self.of(grouping, widen(data)), widen(tangent)
+        grouping = dataclasses.replace(grouping, strict=False)
+        mean = grouping.reduce_term(lax.mul, ("values", p), ("values", tangent), dtype=p.dtype)
+        shared = grouping.map_term(
+            lax.mul, ("values", p), ("table", -mean), dtype=p.dtype, padding=0
+        )
+        own = jnp.where(
+            p > 0, jnp.where(p > 0, p, 0) * tangent, 0
+        )  # padding can hold NaN in either
+        return p.astype(data.dtype), (own + shared).astype(data.dtype)
 
 
-@_probabilities.defjvp
-def _probabilities_jvp(
-    primals: tuple[Grouping, jax.Array], tangents: tuple[Grouping, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    # In terms of the result, which spares a pass and every exponential.
-    (grouping, data), tangent = primals, widen(tangents[1])
-    p = _probabilities(grouping, widen(data))
-    grouping = dataclasses.replace(grouping, strict=False)
-    mean = grouping.reduce_term(lax.mul, ("values", p), ("values", tangent), dtype=p.dtype)
-    shared = grouping.map_term(lax.mul, ("values", p), ("table", -mean), dtype=p.dtype, padding=0)
-    own = jnp.where(p > 0, jnp.where(p > 0, p, 0) * tangent, 0)  # padding can hold NaN in either
-    return p.astype(data.dtype), (own + shared).astype(data.dtype)
-
-
-SUM = Statistic("segment_sum", partial(Grouping.reduce, reduction=ADD))
+SUM = Statistic("segment_sum", Grouping.add)
 PROD = Statistic("segment_prod", partial(Grouping.reduce, reduction=MUL))
 MINIMUM = Statistic("segment_min", partial(Grouping.reduce, reduction=MIN), _REAL)
 MAXIMUM = Statistic("segment_max", partial(Grouping.reduce, reduction=MAX), _REAL)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxscatter._dtypes import KINDS, kind
 from jaxscatter._layout import Shape
+from jaxscatter._meshes import as_spec, sharded_like, splits
 
 Array = jax.Array | np.ndarray
 Input = jax.typing.ArrayLike | Sequence[Any]
@@ -21,11 +22,9 @@ def is_traced(x: Any) -> bool:
 
 def unsharded(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     """On explicit mesh axes, JAX refuses to merge or scan `axes` unless they are whole."""
-    spec = jax.typeof(x).sharding.spec
-    whole = spec.update(
-        partitions=[None if n in axes else own for n, own in enumerate(spec.partitions)]
-    )
-    return x if whole == spec else jax.sharding.reshard(x, whole)
+    aval = jax.typeof(x)
+    spec = as_spec([() if n in axes else names for n, names in enumerate(splits(aval))])
+    return sharded_like(aval.update(sharding=aval.sharding.update(spec=spec)), x)
 
 
 def flatten(x: jax.Array, start: int, stop: int) -> jax.Array:

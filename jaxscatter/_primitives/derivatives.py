@@ -230,7 +230,7 @@ def _fused_transpose(
     sided[slot] = (result_side(reduction), cotangent)
     if sides[slot] == "source":  # the edges turn around
         sided = [(_OPPOSITE[side], x) for side, x in sided]
-        indices, indexing = indices[::-1], indexing.without_promises()
+        indices, indexing = indices[::-1], indexing.turned_around()
     onto = None if sides[slot] == "values" else ADD
     result = fused(term, sided, indices, indexing, aval.shape, aval.dtype, reduction=onto)
     cotangents[slot] = sharded_like(aval, result)

@@ -51,13 +51,20 @@ def last_at_each_position(
 def mark_by_scatter(
     table: jax.Array, indices: jax.Array, layout: Layout, indexing: Indexing
 ) -> jax.Array:
-    """`_positions.mark_lost` for arrays that may be sharded, which XLA would gather to slice."""
+    """`_positions.mark_lost` for any target. To slice it, XLA would gather a sharded table, and
+    copy any table on a GPU.
+    """
     if layout.is_empty:
         return table
-    lost = ~apply_mode(indices, layout.sizes, indexing)[1].all(tuple(layout.update_axes))
-    first = keep(lost, jnp.zeros((1,) * lost.ndim + (len(layout.sizes),), np.int32))
-    fill = full(layout.with_middle(layout.values, ()), default_fill(table.dtype))
-    marked = scatter(table, fill, first, indexing.resolved(unique=True), UPDATE)
+    kept = apply_mode(indices, layout.sizes, indexing)[1].all(tuple(layout.update_axes))
+    origin = jnp.zeros((1,) * kept.ndim + (len(layout.sizes),), np.int32)
+    lanes, indexing = layout.with_middle(layout.values, ()), indexing.resolved(unique=True)
+    # Read rather than made, so that `jax_debug_nans` meets no NaN unless an update is lost.
+    zeros = full(layout.with_middle(layout.values, (1,)), np.zeros((), table.dtype))
+    fill = gather(
+        zeros, keep(kept, origin[..., :1]), indexing, lanes, default_fill(table.dtype).tobytes()
+    )
+    marked = scatter(table, fill, keep(~kept, origin), indexing, UPDATE)
     return sharded_like(jax.typeof(table), marked)
 
 
@@ -77,7 +84,7 @@ def last_writer(
         return gather(last, indices, indexing, layout.values, np.array(-1, own.dtype).tobytes())
 
     def by_sorting(indices: jax.Array) -> jax.Array:
-        runs = Runs.of(indices, layout, indexing)
+        runs = Runs.of(indices, layout, indexing.for_xla_to_partition())
         last = runs.scan(lax.max, runs.order, np.zeros((), own.dtype), reverse=True)
         return runs.unsort(jnp.where(runs.in_range, last, -1)).reshape(layout.values)
 
@@ -146,6 +153,7 @@ class Runs:
     def with_sorted(self, coordinates: jax.Array) -> "Runs":
         """The runs of other values, whose positions are together already."""
         order = lax.broadcasted_iota(self.order.dtype, coordinates.shape[:-1], self.layout.outer)
+        order = jnp.where(coordinates[..., 0] >= 0, order, -1)  # or XLA stores it as a constant
         return dataclasses.replace(self, order=order, coordinates=coordinates)
 
     @cached_property

@@ -1,7 +1,7 @@
-"""A primitive for compositions that a CPU kernel can do in fewer passes.
+"""A primitive for compositions whose values or derivatives can be had in fewer passes.
 
 The composition defines the results, their derivatives and the XLA lowering. `_lowering.sweeps`
-holds the faster ways.
+holds the faster ways to the values. It serves for `jax.custom_jvp` too, which `jet` cannot pass.
 """
 
 import abc
@@ -18,7 +18,7 @@ from jax.interpreters import ad
 
 from jaxscatter._dtypes import extreme, position_dtype
 from jaxscatter._layout import Indexing, Layout, Side
-from jaxscatter._meshes import with_result_type
+from jaxscatter._meshes import spans_devices, with_result_type
 from jaxscatter._positions import ordinals
 from jaxscatter._primitives.definitions import bind, define, full, fused, scatter
 from jaxscatter._primitives.shapes import result_type
@@ -40,6 +40,19 @@ class Shortcut(abc.ABC):
         self, table: jax.Array, updates: jax.Array, indices: jax.Array, indexing: Indexing
     ) -> list[jax.Array]:
         """The results, from the other primitives."""
+
+    def jvp(
+        self, primals: Sequence[jax.Array], tangents: Sequence[jax.Array], indexing: Indexing
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        """The results and their tangents, from the tangents of the table and the updates."""
+        avals = _shape_rule(
+            *map(jax.typeof, primals), shortcut=self, indexing=indexing, sides=_SIDES
+        )
+        indexing = indexing.for_xla_to_partition() if spans_devices(primals) else indexing
+        compose = with_result_type(avals, partial(self.compose, indexing=indexing))
+        return jax.jvp(
+            lambda *pair: compose(*pair, primals[2]), tuple(primals[:2]), tuple(tangents)
+        )
 
     def __call__(
         self, table: jax.Array, updates: jax.Array, indices: jax.Array, indexing: Indexing
@@ -126,12 +139,8 @@ def _shape_rule(
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
-    avals = _shape_rule(*map(jax.typeof, primals), **params)
-    compose = with_result_type(
-        avals, partial(params["shortcut"].compose, indexing=params["indexing"])
-    )
     varied = tuple(map(ad.instantiate_zeros, tangents[:2]))
-    return jax.jvp(lambda *pair: compose(*pair, primals[2]), tuple(primals[:2]), varied)
+    return params["shortcut"].jvp(primals, varied, params["indexing"])
 
 
 shortcut_p = define("jaxscatter_shortcut", _shape_rule)

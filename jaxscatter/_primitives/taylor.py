@@ -35,8 +35,8 @@ def _coefficients(
     else:
         outputs = _along_curve(apply, point, terms)
 
-    def typed(like: jax.Array, *own: jax.Array) -> list[jax.Array]:
-        return [x if is_inexact(like.dtype) else jnp.zeros_like(like) for x in own]
+    def typed(like: jax.Array, *own: jax.Array) -> Any:
+        return list(own) if is_inexact(like.dtype) else jet.zero_series
 
     return result, jax.tree.map(typed, result, *outputs)
 
