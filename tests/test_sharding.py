@@ -209,6 +209,17 @@ class ValuesTest(parameterized.TestCase):
             js.segment_sum(placed(mesh, x, "x"), placed(mesh, np.zeros(len(x), int), "x"), 9)[0], 1
         )
 
+    @parameterized.parameters(8, 4000)
+    def test_conflicting_shardings_keep_the_table(self, length):
+        mesh, random = cpu_mesh((2, 2), AUTO, AUTO), np.random.default_rng(0)
+        data, ids, updates = (random.integers(1, 8, (n, 4, 4), np.int32) for n in (length, 8, 8))
+        sharded = (
+            placed(mesh, data, None, "x", "y"),
+            *(placed(mesh, x, "y", "x") for x in (ids, updates)),
+        )
+        expected = reference.scatter("elements", data, ids, updates, "add")
+        assert_close(js.scatter_add(*sharded), expected)
+
     def test_gradient_of_sharded_overwrites_of_a_large_table(self):
         mesh = cpu_mesh((2,), EXPLICIT)
         gradient = jax.grad(lambda u, i: js.scatter_elements(jnp.zeros(9000), i, u).sum())

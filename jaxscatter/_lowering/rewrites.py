@@ -43,6 +43,8 @@ def choose(call: Scatter) -> Rewrite | None:
         return rewrite
     if call.reduction is SUB and target.devices > 1:  # XLA would gather the updates
         return _negated
+    if target.loses_tables and call.layout.updates != 1:
+        return _on_touched_positions if call.touches_little else _apart_from_table
     marks_itself = target.is_one_cpu or xla.can_carry_mark(
         call.reduction, call.dtype, call.indexing
     )
@@ -116,6 +118,18 @@ def _integer_mean(
 
 def _negated(call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array) -> jax.Array:
     return call.replace(reduction=ADD).bind(table, -updates, indices)
+
+
+def _apart_from_table(
+    call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array
+) -> jax.Array:
+    reduction = call.reduction
+    empty = jnp.full_like(table, reduction.identity(table.dtype))
+    totals = xla.scatter(
+        empty, updates, indices, call.layout, call.indexing, reduction, False, False
+    )
+    # Without the barrier, XLA would fold the table back into the scatter.
+    return call.marked(reduction.join(table, jax.lax.optimization_barrier(totals)), indices)
 
 
 def _marked_afterwards(

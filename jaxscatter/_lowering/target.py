@@ -20,8 +20,9 @@ from jaxscatter._lowering import origins
 # Below these element counts a kernel saves less than it costs to compile and to lose fusion.
 SMALLEST_NATIVE_WORK = 1 << 15
 SMALLEST_NATIVE_COPY = 1 << 20
+_OLD_XLA = jaxlib.version.__version_info__ < (0, 12, 2)
 # XLA converts a whole table of floats with fewer bytes than this at each scatter.
-_NARROWEST_IN_PLACE = 4 if jaxlib.version.__version_info__ < (0, 12, 2) else 2
+_NARROWEST_IN_PLACE = 4 if _OLD_XLA else 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Target:
       reason: why it gets that implementation, as a clause that can follow "because".
       has_float64: whether every platform that the program is for has it in hardware.
       devices: how many XLA may spread it over.
+      loses_tables: whether XLA may drop a table's old values when it splits a scatter, as old
+        versions do on a mesh of several axes if the arguments' shardings conflict.
     """
 
     native: bool
@@ -42,6 +45,7 @@ class Target:
     reason: str
     has_float64: bool = True
     devices: int = 1
+    loses_tables: bool = False
 
     @property
     def is_one_cpu(self) -> bool:
@@ -82,7 +86,9 @@ def for_shards(ctx: Any, indexing: Indexing) -> Target:
 
 
 def _choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any) -> Target:
-    machine = "tpu" not in ctx.module_context.platforms, _devices(ctx.module_context)
+    devices, mesh = _devices(ctx.module_context), ctx.avals_out[0].sharding.mesh
+    loses_tables = _OLD_XLA and devices >= 4 and devices not in mesh.shape.values()
+    machine = "tpu" not in ctx.module_context.platforms, devices, loses_tables
     if indexing.implementation in ("xla", "gpu"):
         return Target(
             False, False, f'implementation="{indexing.implementation}" asks for it', *machine
