@@ -48,12 +48,17 @@ def logits(
     return layer(hidden, *weights[2:], keys[1])
 
 
-def main(_: Sequence[str]) -> None:
-    graph, heads, width = training.load(), _HEADS.value, _HIDDEN.value
+def shapes(graph: training.Graph) -> tuple[tuple[int, ...], ...]:
+    """Those of the weights."""
+    heads, width = _HEADS.value, _HIDDEN.value
     words, classes = graph.features.shape[1], int(graph.labels.max()) + 1
-    shapes = (words, heads * width), (2, heads, width), (heads * width, classes), (2, 1, classes)
+    return (words, heads * width), (2, heads, width), (heads * width, classes), (2, 1, classes)
+
+
+def main(_: Sequence[str]) -> None:
+    graph = training.load()
     for name, attend in (("jaxscatter", with_jaxscatter), ("JAX built-ins", with_builtins)):
-        training.train(name, partial(logits, attend), shapes, graph, graph)
+        training.train(name, partial(logits, attend), shapes(graph), graph, graph)
 
 
 if __name__ == "__main__":

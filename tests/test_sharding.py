@@ -334,6 +334,6 @@ class ShardMapTest(parameterized.TestCase):
 def test_two_processes_match_one():
     environment = {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
     output = output_of(start_python("examples/distributed.py", "--steps=40", **environment))
-    (_, one), (devices, two) = re.findall(r"on (\d) .*loss ([\d.]+)", output)
+    (devices, two), (_, one) = re.findall(r"on (\d) .*loss ([\d.]+)", output)
     assert devices == "2" and abs(float(one) - float(two)) < 1e-5 and float(two) < 2
     assert "all-reduce" in output and "all-gather" not in output

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import checkify
 
 from jaxscatter._dtypes import INT32_MAX
@@ -88,13 +89,16 @@ def prepare(
 def report_to_checkify(name: str, indices: jax.Array, sizes: Shape, indexing: Indexing) -> None:
     if 0 in indices.shape:
         return
-    in_range = apply_mode(indices, sizes, indexing)[1].ravel()
-    first = jnp.argmin(in_range)
+    # By reductions alone, which leave sharded indices where they are.
+    in_range = apply_mode(indices, sizes, indexing)[1]
+    places = jnp.arange(in_range.size).reshape(in_range.shape)
+    first = jnp.where(in_range, in_range.size, places).min()
+    chosen = jnp.where((places == first)[..., None], lax.stop_gradient(indices), 0)
     checkify.debug_check(
         in_range.all(),
         f"{name}: index {{}} at flat position {{}} is out of range for axes of lengths {sizes}. "
         "If it is padding, pass mode='drop'.",
-        indices.reshape(-1, len(sizes))[first],
+        chosen.sum(range(in_range.ndim), indices.dtype),
         first,
     )
 
