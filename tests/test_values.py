@@ -141,6 +141,12 @@ class ValueTest(parameterized.TestCase):
         self.assertEqual(written.dtype, keys.dtype)
         assert_close(jax.random.key_data(written)[0], words[[0, 1, 0], [0, 1, 2]])
 
+    def test_one_dropped_update_leaves_a_dynamic_slice_alone(self):
+        def write(x, start, index):
+            return js.scatter_slices(jax.lax.dynamic_slice(x, [start], [3]), index, -1, mode="drop")
+
+        assert_close(jax.jit(write)(jnp.arange(8), 2, 4), [2, 3, 4])
+
     def test_dtypes_narrower_than_a_byte(self):
         data = jnp.zeros(1 << 16, jnp.int4)
         assert_close(js.scatter_add(data, [1, 1], 3)[:3].astype(int), [0, 6, 0])

@@ -20,9 +20,9 @@ from jaxscatter._lowering import origins
 # Below these element counts a kernel saves less than it costs to compile and to lose fusion.
 SMALLEST_NATIVE_WORK = 1 << 15
 SMALLEST_NATIVE_COPY = 1 << 20
-_OLD_XLA = jaxlib.version.__version_info__ < (0, 12, 2)
+OLD_XLA = jaxlib.version.__version_info__ < (0, 12, 2)
 # XLA converts a whole table of floats with fewer bytes than this at each scatter.
-_NARROWEST_IN_PLACE = 4 if _OLD_XLA else 2
+_NARROWEST_IN_PLACE = 4 if OLD_XLA else 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +87,7 @@ def for_shards(ctx: Any, indexing: Indexing) -> Target:
 
 def _choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any) -> Target:
     devices, mesh = _devices(ctx.module_context), ctx.avals_out[0].sharding.mesh
-    loses_tables = _OLD_XLA and devices >= 4 and devices not in mesh.shape.values()
+    loses_tables = OLD_XLA and devices >= 4 and devices not in mesh.shape.values()
     machine = "tpu" not in ctx.module_context.platforms, devices, loses_tables
     if indexing.implementation in ("xla", "gpu"):
         return Target(

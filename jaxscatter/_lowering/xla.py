@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxscatter._dtypes import default_fill, is_inexact
 from jaxscatter._layout import Indexing, Layout
+from jaxscatter._lowering.target import OLD_XLA
 from jaxscatter._positions import apply_mode, mark_lost, resolve
 from jaxscatter._reductions import UPDATE, Reduction
 
@@ -101,6 +102,9 @@ def scatter(
         mark = unique = False
     coordinates, dimensions, _ = _describe(coordinates, layout)
     numbers = lax.ScatterDimensionNumbers(*dataclasses.astuple(dimensions))
+    if OLD_XLA and layout.updates == 1:
+        # If the table is a dynamic slice, as shards are, a dropped update would write to it.
+        table = lax.optimization_barrier(table)
     # The sorted promise is not passed on, because negative indices have moved.
     table = reduction.scatter(
         table, coordinates, updates, numbers, unique_indices=unique, mode="drop"
