@@ -22,6 +22,7 @@ Examples:
 """
 
 from jaxscatter import _lowering as _lowering
+from jaxscatter._explain import explain
 from jaxscatter._ops.gathers import gather, gather_elements, gather_nd, gather_slices
 from jaxscatter._ops.messages import gather_reduce
 from jaxscatter._ops.prepared import Segments
@@ -44,6 +45,7 @@ from jaxscatter._ops.segments import (
 
 __all__ = [
     "Segments",
+    "explain",
     "gather",
     "gather_elements",
     "gather_nd",

@@ -1,0 +1,137 @@
+"""Picks the routes to show. One call can make several passes over the same indices."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxscatter._dtypes import kind
+from jaxscatter._explain.routes import Route
+from jaxscatter._explain.tracing import Pass
+from jaxscatter._ops import gathers, messages, scatters, segments, values
+from jaxscatter._positions import resolve
+from jaxscatter._primitives.definitions import fused_p, gather_p, scatter_p
+from jaxscatter._terms import identity
+
+_TITLED = ("axis", "batch_dims", "include_self", "mode")
+_SEVERAL_PASSES = "a reduction in several passes"
+
+
+def is_public(function: Callable[..., Any]) -> bool:
+    """A wrapper such as `jax.jit` copies the module and the name, and is not the function."""
+    module = inspect.getmodule(function)
+    return (
+        module in (gathers, messages, scatters, segments)
+        and getattr(module, function.__name__, None) is function
+    )
+
+
+def of_public_call(
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    passes: list[Pass],
+    results: list[jax.Array],
+) -> list[Route]:
+    """One route, which holds the caller's data and result in place of any pass's."""
+    call = inspect.signature(function).bind(*args, **kwargs)
+    call.apply_defaults()
+    name, main = function.__name__, max(reversed(passes), key=_importance)
+    route, (result,) = _route(main), results
+    arrays: dict[str, Any] = dict(route.arrays)
+    title, reduction = name, route.reduction
+    if "reduction" in call.arguments:
+        reduction = call.arguments["reduction"]
+        title += f", reduction={_literal(reduction)}"
+    elif function is scatters.scatter_add:
+        reduction = "add"
+    elif name.startswith("segment_"):
+        reduction, arrays = name.removeprefix("segment_"), {}
+        if "data" in call.arguments:
+            data = values.as_data(name, call.arguments["data"])
+            arrays["values"] = data.reshape(main.layout.values)
+    title += "".join(f", {key}={_literal(kwargs[key])}" for key in _TITLED if key in kwargs)
+    by_segment = "segment_ids" in call.arguments
+    route = dataclasses.replace(route, title=title, reduction=reduction, by_segment=by_segment)
+    result = jax.random.key_data(result) if kind(result.dtype) == "key" else result
+    arrays["result"] = result.reshape(
+        main.layout.values if route.result_per_entry else main.layout.table
+    )
+    return [_with_arrays(route, arrays)]
+
+
+def of_any_call(passes: list[Pass], _: list[jax.Array]) -> list[Route]:
+    """A route for each array of indices that is read through, or written through."""
+    groups: dict[tuple[int, bool], list[Pass]] = {}
+    for each in passes:
+        # A fused pass with no reduction only spreads what another pass has reduced.
+        if each.primitive is not fused_p or each.params["reduction"] is not None:
+            groups.setdefault((id(each.indices[0]), each.primitive is gather_p), []).append(each)
+    routes = []
+    for group in groups.values():
+        route = _route(max(reversed(group), key=_importance))
+        if not route.layout.source and any(x.primitive not in (gather_p, scatter_p) for x in group):
+            route = dataclasses.replace(route, title=_SEVERAL_PASSES, reduction="", arrays={})
+        routes.append(_with_arrays(route, route.arrays))
+    return routes
+
+
+def _literal(value: Any) -> str:
+    return f'"{value}"' if isinstance(value, str) else str(value)
+
+
+def _importance(each: Pass) -> tuple[Any, ...]:
+    """Ranks the pass that moves the data above those that count, reorder or reset."""
+    return (
+        bool(each.layout.source),
+        each.primitive is not gather_p,
+        each.layout.is_empty,  # a count's layout has one lane where the data has none
+        math.prod(each.layout.values),
+        not each.params.get("include_self", True),
+    )
+
+
+def _with_arrays(route: Route, arrays: dict[str, Any]) -> Route:
+    """Only a drawing needs the values. Without them, the call itself never runs."""
+    return dataclasses.replace(route, arrays=arrays if route.is_small else {})
+
+
+def _route(each: Pass) -> Route:
+    params, layout = each.params, each.layout
+    title, reduction = "a gather", None
+    arrays: dict[str, Any] = {"result": each.result}
+    if each.primitive is gather_p:
+        arrays |= each.arguments
+    elif each.primitive is scatter_p:
+        reduction = params["reduction"].name
+        title = f"a scatter with {reduction}"
+        arrays |= each.arguments[0 if params["include_self"] else 1 :]
+    elif layout.source:
+        reduction = params["reduction"].name
+        title, arrays = f"a gather and a scatter with {reduction}", arrays | _messages(each)
+    shape = jnp.broadcast_shapes(*(x.shape[:-1] for x in each.indices))
+    tables = zip(each.indices, (layout.table, layout.source), strict=False)
+    coordinates: list[Any] = [
+        resolve(x, layout.middle(table), params["indexing"])[0] for x, table in tables
+    ]
+    indices: list[Any] = each.indices
+    layout = dataclasses.replace(layout, indices=shape)
+    return Route(title, reduction, layout, indices, coordinates, arrays, params.get("mark", False))
+
+
+def _messages(each: Pass) -> dict[str, jax.Array]:
+    """The rows and weights of `gather_reduce`. Its derivatives can have other terms."""
+    sides, (rows, *weights) = zip(*each.arguments, strict=True)
+    is_product = each.params["term"] in (identity, lax.mul, lax.bitwise_and)
+    if not is_product or sides[0] != "source" or "table" in sides or each.layout.is_empty:
+        return {}
+    if not weights:
+        return {"source": rows}
+    if sides[1] == "source":  # every edge has the same weights
+        weights[0] = lax.index_in_dim(weights[0], 0, each.layout.outer)
+    return {"source": rows, "weights": jnp.broadcast_to(weights[0], each.layout.values)}
