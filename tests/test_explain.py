@@ -117,7 +117,8 @@ def test_scatter(form, shape, index_shape, axes, reduction, mode, include_self):
             if include_self:
                 assert parsed(row["before"])[place] == data[target]
             start = axes.get("axis", axes.get("batch_dims", 0)) % len(shape)
-            assert row["position"] == ",".join(map(str, target[start:][: 1 + (form == "nd")]))
+            coordinates = target[start:][: 1 + (form == "nd")]
+            assert row["position"].strip("()") == ",".join(map(str, coordinates))
             for part, coordinate in zip(
                 row.get("lane", "[]")[1:-1].split(", "), target, strict=False
             ):

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from functools import cached_property, partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,10 +29,10 @@ class End:
     positions: np.ndarray
 
     def index_text(self, lane: int, entry: int) -> str:
-        return ",".join(map(str, self.indices[lane, entry]))
+        return _coordinates_text(self.indices[lane, entry])
 
     def position_text(self, position: int) -> str:
-        return ",".join(map(str, np.unravel_index(position, self.sizes)))
+        return _coordinates_text(np.unravel_index(position, self.sizes))
 
 
 @partial(
@@ -166,6 +167,11 @@ class Route:
 def overall(fates: np.ndarray) -> str:
     """The fate of a whole entry. A row wins if any of its elements does."""
     return "wins" if "wins" in fates else fates[0]
+
+
+def _coordinates_text(coordinates: Any) -> str:
+    joined = ",".join(map(str, coordinates))
+    return f"({joined})" if len(coordinates) > 1 else joined
 
 
 def _flat(coordinates: np.ndarray, sizes: Shape) -> np.ndarray:

@@ -40,6 +40,7 @@ def of_public_call(
 ) -> list[Route]:
     """One route, which holds the caller's data and result in place of any pass's."""
     call = inspect.signature(function).bind(*args, **kwargs)
+    given = {key: value for key, value in (call.arguments | kwargs).items() if key in _TITLED}
     call.apply_defaults()
     name, main = function.__name__, max(reversed(passes), key=_importance)
     route, (result,) = _route(main), results
@@ -55,7 +56,7 @@ def of_public_call(
         if "data" in call.arguments:
             data = values.as_data(name, call.arguments["data"])
             arrays["values"] = data.reshape(main.layout.values)
-    title += "".join(f", {key}={_literal(kwargs[key])}" for key in _TITLED if key in kwargs)
+    title += "".join(f", {key}={_literal(value)}" for key, value in given.items())
     by_segment = "segment_ids" in call.arguments
     route = dataclasses.replace(route, title=title, reduction=reduction, by_segment=by_segment)
     result = jax.random.key_data(result) if kind(result.dtype) == "key" else result
