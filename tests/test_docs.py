@@ -1,7 +1,6 @@
-"""The examples in docstrings, in the manual and in the notebook run as they stand."""
+"""The examples in docstrings and in the manual run as they stand, and the site builds."""
 
 import doctest
-import json
 import re
 
 import jax
@@ -36,10 +35,19 @@ def test_manual():
     assert sum(run_examples(name, "\n".join(each)) for name, each in blocks.items()) > 0
 
 
-def test_notebook():
-    cells = json.loads((ROOT / "notebooks" / "tour.ipynb").read_text())["cells"]
-    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-    assert "jaxscatter: 600" in output_of(start_python("-c", code))
+def test_every_python_block_is_run():
+    """`test_manual` would pass over a block that is not written as a session."""
+    assert [page.name for page in PAGES if re.search(r"```(py|python)\n", page.read_text())] == []
+
+
+def test_site(tmp_path):
+    pytest.importorskip("mkdocs")
+    output_of(start_python("-m", "mkdocs", "build", "--strict", "--site-dir", str(tmp_path)))
+    reference = (tmp_path / "reference" / "index.html").read_text()
+    assert [name for name in js.__all__ if f'id="jaxscatter.{name}"' not in reference] == []
+    for page in tmp_path.rglob("index.html"):
+        loaded = re.findall(r'<(?:img|script|link)\b[^>]* (?:src|href)="([^"]+)"', page.read_text())
+        assert [path for path in loaded if not (page.parent / path).exists()] == []
 
 
 @pytest.mark.parametrize("example", ["gcn", "gat"])

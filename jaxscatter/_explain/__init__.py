@@ -26,7 +26,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Expl
 
     Examples:
       >>> js.explain(js.scatter_elements, [0, 0, 0], [2, 0, 2, 7], [10, 20, 30, 40], mode="drop")
-      scatter_elements, reduction="update"
+      scatter_elements, reduction="update", mode="drop"
       4 updates reach 2 of 3 positions. 2 collide, at 1 position. 1 is out of range: index 7.
         index  update  position  before  result
         2      10      2         0       30      loses
