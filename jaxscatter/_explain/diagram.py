@@ -134,6 +134,8 @@ def _panel(route: Route, lane: int, tiers: list[_Tier]) -> svg.Box:
     pitch = max(36, svg.CHARACTER_WIDTH * max(map(len, texts)) + 8 + _GAP)
     most = max(len(tier.bands[0].texts) for tier in tiers)
     fates = [overall(own) for own in route.fates[lane]]
+    winners_last = sorted(range(len(fates)), key=lambda entry: fates[entry] == "wins")
+    drop = max(_ARROW_HEIGHT, pitch * most // 7)  # long arrows would tangle if they lay flat
 
     markup, y, above = "", 0.0, None
     if route.lane_text(lane):
@@ -145,9 +147,9 @@ def _panel(route: Route, lane: int, tiers: list[_Tier]) -> svg.Box:
         left = _LABEL_WIDTH + pitch * (most - len(tier.bands[0].texts) + 1) / 2
         centres = [None if column is None else left + pitch * column for column in tier.columns]
         if above is not None:
-            for entry in sorted(range(len(fates)), key=lambda entry: fates[entry] == "wins"):
-                markup += _arrow(above[entry], centres[entry], y, fates[entry])  # winners on top
-            y += _ARROW_HEIGHT
+            for entry in winners_last:
+                markup += _arrow(above[entry], centres[entry], y, drop, fates[entry])
+            y += drop
         for previous, band in zip([None, *tier.bands], tier.bands, strict=False):
             y += _GAP if previous and previous.fates and band.fates else 0
             drawn = _band(band, left, y, pitch)
@@ -186,9 +188,9 @@ def _cell(x: float, y: float, width: float, height: float, fate: str) -> str:
     return svg.element("rect", "", x=x, y=y, width=width, height=height, rx=3, **paint)
 
 
-def _arrow(start: float | None, stop: float | None, top: float, fate: str) -> str:
+def _arrow(start: float | None, stop: float | None, top: float, drop: int, fate: str) -> str:
     """A dropped entry has only one end, and a cross in place of the other."""
-    bottom, middle = top + _ARROW_HEIGHT - 7, top + _ARROW_HEIGHT / 2 - 3
+    bottom, middle = top + drop - 7, top + drop / 2 - 3
     if start is None or stop is None:
         x, y, reach = (start, top - 1, 12) if stop is None else (stop, bottom + 6, -12)
         cross = f"M{x:g} {y:g}v{reach}m-4 {reach / 2 - 4:g}l8 8m0-8l-8 8"
