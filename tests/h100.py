@@ -1,16 +1,22 @@
 """Compiles programs for an H100 with no GPU present, and checks what XLA made of them.
 
-Needs jax 0.12.2 and its CUDA wheels: `pip install ".[test]" "jax[cuda13]"`. Nothing is run.
+Needs jax 0.12.2 and its CUDA wheels: `pip install ".[test]" "jax[cuda13]"`. Then
+`python -m tests.h100` prints a table. Nothing is run.
 """
 
 import dataclasses
 import pathlib
 import re
 import tempfile
+import warnings
+from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import topologies
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
+
+import jaxscatter as js
 
 MIB = 1 << 20
 UPDATES, WIDTH, POSITIONS = 1 << 20, 128, 100_000
@@ -46,7 +52,6 @@ class Compiled:
     swaps: int
     atomics: int
     temporary_mib: float
-    text: str
 
 
 def h100():
@@ -57,7 +62,9 @@ def h100():
 
 def compile_for(device, function, *arguments, **options):
     """Each argument is a shape and a dtype. Data is donated, so that no copy is counted."""
-    placed = [jax.ShapeDtypeStruct(*x, sharding=SingleDeviceSharding(device)) for x in arguments]
+    placed = [
+        jax.ShapeDtypeStruct(*x, sharding=make_single_device_sharding(device)) for x in arguments
+    ]
     with tempfile.TemporaryDirectory() as dump:
         compiled = (
             jax.jit(function, donate_argnums=0)
@@ -70,4 +77,96 @@ def compile_for(device, function, *arguments, **options):
     launches = re.findall(r" (?:fusion|custom-call|sort)\(", text[text.index("\nENTRY") :])
     swaps, atomics = (len(re.findall(x, ptx)) for x in (r"atom\S*\.cas", r"\s(?:atom|red)\."))
     temporary = compiled.memory_analysis().temp_size_in_bytes / MIB
-    return Compiled(len(launches), swaps, atomics, temporary, text)
+    return Compiled(len(launches), swaps, atomics, temporary)
+
+
+def _rows(dtype="f4", positions=POSITIONS, row=(WIDTH,)):
+    return ((positions, *row), dtype), ((UPDATES,), "i4"), ((UPDATES, *row), dtype)
+
+
+def _scatter(reduction, **options):
+    return partial(js.scatter_slices, reduction=reduction, **options)
+
+
+def _segments(name, **options):
+    return lambda table, ids, x: getattr(js, f"segment_{name}")(x, ids, len(table), **options)
+
+
+def _with_backward(function):
+    def run(table, ids, x):
+        result, pull = jax.vjp(partial(function, table, ids), x)
+        return result, pull(table)
+
+    return run
+
+
+def _lookup_gradient(table, ids, x):
+    return jax.linear_transpose(partial(js.gather_slices, indices=ids, deterministic=True), table)(
+        x
+    )
+
+
+def _messages(table, ids, x):
+    return js.gather_reduce(table, ids[::-1], ids, len(table), weights=x[:, 0], deterministic=True)
+
+
+def _builtin(name):
+    return lambda table, ids, x: getattr(table.at[ids], name)(x)
+
+
+GPU, ORDERED, BF16 = {"implementation": "gpu"}, {"deterministic": True}, jnp.bfloat16
+TENTH = 330  # of the temporaries of XLA's deterministic mode
+
+# The function, its arguments, and the most kernels, atomics and MiB of temporaries. None may swap.
+OURS = {
+    "add, scalars": (_scatter("add"), _rows(row=()), 1, 1, 1),
+    "add": (_scatter("add"), _rows(), 2, 1, 2),
+    "add, int32": (_scatter("add"), _rows("i4"), 5, 4, 1),
+    "add, bfloat16": (_scatter("add"), _rows(BF16), 4, 1, 60),
+    "update": (_scatter("update"), _rows(), 7, 1, 8),
+    "update, bfloat16": (_scatter("update"), _rows(BF16), 7, 1, 8),
+    "add, deterministic": (_scatter("add", **ORDERED), _rows(), 45, 0, TENTH),
+    "add, deterministic, bfloat16": (_scatter("add", **ORDERED), _rows(BF16), 45, 0, TENTH),
+    "gradient of a gather, deterministic": (_lookup_gradient, _rows(), 45, 0, TENTH),
+    "gather_reduce, deterministic": (_messages, _rows(), 45, 0, TENTH),
+    'add, 16 bins, "gpu"': (_scatter("add", **GPU), _rows(positions=16, row=()), 5, 0, 8),
+    'add, 256 bins, "gpu"': (_scatter("add", **GPU), _rows(positions=256, row=()), 6, 1, 1),
+    'add, hot rows, "gpu"': (_scatter("add", **GPU), _rows(), 10, 3, 16),
+    'min, "gpu"': (_scatter("min", **GPU), _rows(), 11, 12, 70),
+    'max, bfloat16, "gpu"': (_scatter("max", **GPU), _rows(BF16), 12, 12, 80),
+    'argmax, "gpu"': (_segments("argmax", **GPU), _rows(), 10, 12, 120),
+    'max and backward, "gpu"': (_with_backward(_segments("max", **GPU)), _rows(), 13, 12, 200),
+}
+# These show that the counts can tell: a minimum must swap, and the last must be large.
+BUILTINS = {
+    "JAX's add, bfloat16": (_builtin("add"), _rows(BF16), {}),
+    "JAX's min": (_builtin("min"), _rows(), {}),
+    "JAX's add": (_builtin("add"), _rows(), {}),
+    "JAX's add, deterministic": (_builtin("add"), _rows(), {"xla_gpu_deterministic_ops": True}),
+}
+
+
+def main():
+    jax.config.update("jax_platforms", "cpu")
+    warnings.filterwarnings("ignore", "Some donated buffers")
+    (device,) = h100().devices
+    print("| Program | Kernels | Compare-and-swap | Temporaries, MiB |\n|---|---|---|---|")
+
+    def compiled(name, function, arguments, **options):
+        x = compile_for(device, function, *arguments, **options)
+        print(f"| {name} | {x.kernels} | {x.swaps} | {x.temporary_mib:.0f} |", flush=True)
+        return x
+
+    _, least, _, ordered = (
+        compiled(name, f, x, **options) for name, (f, x, options) in BUILTINS.items()
+    )
+    assert least.swaps and ordered.temporary_mib > ROWS_MIB
+    for name, (function, arguments, kernels, atomics, mib) in OURS.items():
+        x = compiled(name, function, arguments)
+        assert (
+            not x.swaps and x.kernels <= kernels and x.atomics <= atomics and x.temporary_mib <= mib
+        ), x
+
+
+if __name__ == "__main__":
+    main()

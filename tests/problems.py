@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from functools import partial
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
@@ -143,34 +143,49 @@ class Problem:
             indices[tuple(at)] = _pick(random, (*wild, 2**31 + own, 2**32 + own, own - 2**32))
         return np.array(np.clip(indices, info.min, info.max), self.index_dtype)
 
+    @property
+    def kind(self):
+        return "gather" if self.operation == "gather" else "scatter"
+
+    @cached_property
+    def shapes(self):
+        """Of the data, the indices and the values."""
+        indices = np.zeros(self.index_shape, int)
+        values, _ = reference.addresses(self.form, self.shape, indices, **self.axes)
+        return self.shape, self.index_shape, values
+
+    def call(self, implementation, *arguments):
+        options = self.axes | self.options | self.promises | {"implementation": implementation}
+        return getattr(js, f"{self.kind}_{self.form}")(*arguments, **options)
+
+    def lower(self, implementation):
+        """Of a scatter."""
+        types = map(jax.ShapeDtypeStruct, self.shapes, (self.dtype, self.index_dtype, self.dtype))
+        return jax.jit(partial(self.call, implementation)).lower(*types)
+
     def checker(self, random, implementations, place=tuple):
         """A function that draws inputs and checks each implementation on them. Needs x64.
 
         `place` takes the traced arguments, and may shard them.
         """
-        value_shape, _ = reference.addresses(
-            self.form, self.shape, np.zeros(self.index_shape, int), **self.axes
-        )
-        shapes = [self.shape, self.index_shape, value_shape][: 2 + (self.operation != "gather")]
+        shapes = self.shapes[: 2 + (self.operation != "gather")]
         repeated = [
             tuple(slice(1 if random.random() < self.broadcast else None) for _ in shape)
             for shape in shapes
         ]
-        kind = "gather" if self.operation == "gather" else "scatter"
-        function = partial(getattr(js, f"{kind}_{self.form}"), **self.axes, **self.options)
 
         def call(implementation, *arguments):
             arguments = place(map(jnp.broadcast_to, arguments, shapes))
-            return function(*arguments, implementation=implementation, **self.promises)
+            return self.call(implementation, *arguments)
 
         compiled = {each: jax.jit(partial(call, each)) for each in implementations}
 
         def check():
             drawn = self.values(random, self.shape), self.indices(random)
-            drawn += (self.values(random, value_shape),)
+            drawn += (self.values(random, self.shapes[2]),)
             arguments = [np.array(x[part]) for x, part in zip(drawn, repeated, strict=False)]
             whole = list(map(np.broadcast_to, arguments, shapes))
-            expected = getattr(reference, kind)(self.form, *whole, **self.axes, **self.options)
+            expected = getattr(reference, self.kind)(self.form, *whole, **self.axes, **self.options)
             specified = self._is_specified(whole[1])
             before = [x.tobytes() for x in arguments]
             for implementation, run in compiled.items():

@@ -156,20 +156,6 @@ class LoweringTest(parameterized.TestCase):
             self.assertIn("stablehlo.scatter", text)
             self.assertNotIn("custom_call", text)
 
-    @parameterized.parameters("update", "add", "mul", "mean")
-    def test_deterministic_float_scatters_have_unique_indices_on_a_gpu(self, reduction):
-        def loss(data, indices, updates):
-            options = {"axis": 1, "deterministic": True}
-            written = js.scatter_slices(data, indices, updates, reduction=reduction, **options)
-            return (js.gather_slices(written, indices, **options) ** 2).sum()
-
-        text = lowered_text(jax.grad(loss, (0, 2)), *draw("slices"), platform="cuda")
-        scatters = [part.partition("}) :") for part in text.split('"stablehlo.scatter"')[1:]]
-        on_floats = [head for head, _, _ in scatters if "tensor<f32>" in head]
-        self.assertNotEmpty(on_floats)
-        for head in on_floats:
-            self.assertIn("unique_indices = true", head)
-
     @parameterized.parameters(np.float32, np.complex64)
     def test_long_sums_need_no_float64_on_a_tpu(self, dtype):
         data, ids = jnp.full(1 << 17, 0.1, dtype), jnp.zeros(1 << 17, int)

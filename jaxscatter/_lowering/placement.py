@@ -67,7 +67,8 @@ class Placement:
 
     def ring(self, side: Side) -> Names:
         """The mesh axes that split both the values and the indexed axes of `side`."""
-        return tuple(name for name in self.names(side) if name in self.names("values"))
+        both = set(self.names(side)) & set(self.names("values"))
+        return tuple(name for name in self.mesh.axis_names if name in both)
 
     def along(self, side: Side, shape: Shape) -> list[Names]:
         """The mesh axes along each axis of an array, which may have size 1 on any."""

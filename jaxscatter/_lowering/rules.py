@@ -196,8 +196,37 @@ def _has_8_bit_floats(ctx: Any) -> bool:
     return any(is_narrow_float(dtype) and dtype.itemsize == 1 for dtype in dtypes)
 
 
-# Cached rules see only placeholders for their arguments, which would leave `origins` blind.
-mlir.register_lowering(gather_p, _gather_rule, cacheable=False)
-mlir.register_lowering(scatter_p, _scatter_rule, cacheable=False)
-mlir.register_lowering(fused_p, _fused_rule, cacheable=False)
-mlir.register_lowering(shortcut_p, _shortcut_rule, cacheable=False)
+def _on_shared_indices(rule: Callable[..., Any], ctx: Any, *values: Any, **params: Any) -> Any:
+    """Runs `rule` with one index for all the lanes that the caller broadcast it along."""
+    aval, indexing = ctx.avals_in[-1], params["indexing"]
+    is_static = all(isinstance(size, int) for size in aval.shape)
+    if not is_static or not aval.size or aval.sharding.mesh.explicit_axes:
+        return rule(ctx, *values, **params)
+    origin, outer, inner = origins.find(values[-1], aval), indexing.outer, -1 - indexing.inner
+    shape = (
+        *origin.shape[:outer],
+        *aval.shape[outer:inner],
+        *origin.shape[inner:-1],
+        aval.shape[-1],
+    )
+    if shape == aval.shape or "source" in params.get("sides", ()):
+        return rule(ctx, *values, **params)
+
+    def shared(x: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(x.reshape(origin.shape), shape).astype(aval.dtype)
+
+    narrow = aval.update(shape=shape)
+    lower = mlir.lower_fun(shared, multiple_results=False)
+    (indices,) = lower(ctx.replace(avals_in=[origin.aval], avals_out=[narrow]), origin.value)
+    return rule(ctx.replace(avals_in=[*ctx.avals_in[:-1], narrow]), *values[:-1], indices, **params)
+
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    gather_p: _gather_rule,
+    scatter_p: _scatter_rule,
+    fused_p: _fused_rule,
+    shortcut_p: _shortcut_rule,
+}
+for _primitive, _rule in _RULES.items():
+    # Cached rules see only placeholders for their arguments, which would leave `origins` blind.
+    mlir.register_lowering(_primitive, partial(_on_shared_indices, _rule), cacheable=False)

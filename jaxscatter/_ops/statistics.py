@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxscatter._dtypes import arithmetic_dtype, exact_quotient, extreme, float_dtype, kind, widen
 from jaxscatter._layout import Layout, Side
+from jaxscatter._meshes import sharded_like
 from jaxscatter._ops.canonical import reduction_for
 from jaxscatter._ops.grouping import Differentiated, Grouping, Pair, Statistic
 from jaxscatter._primitives import gather
@@ -87,7 +88,7 @@ def _variance(grouping: Grouping, data: jax.Array, ddof: float) -> jax.Array:
     if kind(data.dtype) == "integer" and data.dtype.itemsize >= 4:
         # Floats cannot hold large integers, but unsigned distances from the least one are exact.
         least = gather(grouping.reduce(data, MIN), grouping.ids, grouping.indexing, data.shape)
-        data = (data - least).astype(f"u{data.dtype.itemsize}")
+        data = (data - sharded_like(jax.typeof(data), least)).astype(f"u{data.dtype.itemsize}")
     squares = _SumOfSquares.of(grouping, _as_float(data))
     freedom = grouping.count().astype(squares.dtype) - ddof
     return jnp.where(freedom > 0, squares / jnp.where(freedom > 0, freedom, 1), 0)

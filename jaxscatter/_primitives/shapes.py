@@ -120,11 +120,11 @@ def result_type(
 ) -> ShapedArray:
     """Shards each axis of the result like the first argument that is sharded along it.
 
-    Arguments on the result's side come first, and indices first among values.
+    Arguments on the result's side come first.
     """
     spec: list[Names] = [()] * len(shape)
     sided: list[tuple[Side, ShapedArray]] = [("values", x) for x in indices]
-    for own_side, aval in sorted([*sided, *arguments], key=lambda pair: pair[0] != side):
+    for own_side, aval in sorted([*arguments, *sided], key=lambda pair: pair[0] != side):
         rank = len(layout.shape(own_side))
         own, sizes = splits(aval)[:rank], aval.shape[:rank]
         for axis in range(rank) if own_side == side else layout.lanes:
