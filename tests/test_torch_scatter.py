@@ -1,0 +1,182 @@
+"""The torch_scatter front end against a plain loop, and that loop against torch_scatter."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxscatter.frontends import torch_scatter as ours
+from tests import torch_scatter_reference as reference
+from tests.support import assert_close
+from tests.torch_support import assert_same, call_jitted, call_torch, floats, integers
+
+SRC, OUT = floats(2, 6, 3), floats(2, 4, 3)
+WHOLE, WHOLE_OUT = ((integers(7, *x.shape) - 4).astype(np.int32) for x in (SRC, OUT))
+IDS = np.array([3, 0, 3, 1, 3, 0])
+SORTED = np.array([[0, 0, 1, 3, 3, 3], [0, 2, 2, 2, 2, 3]])
+INDPTR = np.array([[0, 2, 3, 3, 6], [1, 1, 2, 5, 5]])
+SIZED = {"dim": 1, "dim_size": 5}
+SCATTERS = [name for name in ours.__all__ if name.startswith("scatter_") and name != "scatter_add"]
+LAYOUTS = {
+    "batch": integers(4, 2, 6),
+    "inner lanes": integers(4, 1, 6, 3),
+    "elements": integers(4, 2, 6, 3),
+    "expanded": np.broadcast_to(IDS[:, None], SRC.shape),
+    "one slot for a lane": np.array([[3], [1]]),
+}
+
+CASES = {
+    **{name: (name, (SRC, IDS), SIZED) for name in SCATTERS},
+    **{
+        f"{name}, {layout}": (name, (SRC, index), SIZED)
+        for layout, index in LAYOUTS.items()
+        for name in ("scatter_sum", "scatter_max")
+    },
+    **{
+        f"{name}, out": (name, (WHOLE, IDS, 1, WHOLE_OUT), {})
+        for name in ("scatter_add", "scatter_mul", "scatter_mean", "scatter_min")
+    },
+    "float mean, out": ("scatter", (SRC, LAYOUTS["batch"], -2, OUT, 99, "mean"), {}),
+    "std, out": ("scatter_std", (SRC, IDS, 1, abs(OUT)), {}),
+    "biased std": ("scatter_std", (SRC, LAYOUTS["batch"]), {**SIZED, "unbiased": False}),
+    "logsumexp, out": ("scatter_logsumexp", (SRC, IDS % 2, 1, OUT[:, :2]), {}),
+    "softmax, elements": ("scatter_softmax", (SRC, LAYOUTS["elements"]), SIZED),
+    "mean, elements": ("scatter_mean", (SRC, LAYOUTS["elements"]), SIZED),
+    "integer mean": ("scatter_mean", (WHOLE, IDS), SIZED),
+    "ties": ("scatter_max", (WHOLE // 3, IDS), SIZED),
+    "last axis": ("scatter", (SRC, IDS[:3]), {"dim_size": 4}),
+    "index short of dim": ("scatter", (SRC, LAYOUTS["batch"]), {"dim_size": 4}),
+    "scalar index": ("scatter", (SRC[0], np.array(1)), {"dim_size": 2}),
+    "no entries": ("scatter_max", (SRC[:, :0], IDS[:0]), SIZED),
+    "coo": ("segment_coo", (SRC[0], SORTED[0]), {"dim_size": 5}),
+    "coo, shared": ("segment_coo", (SRC, SORTED[:1], None, 4, "min"), {}),
+    "coo, integer mean": ("segment_coo", (WHOLE, SORTED, None, 4, "mean"), {}),
+    "coo, out": ("segment_coo", (WHOLE, SORTED, WHOLE_OUT), {"reduce": "mean"}),
+    **{
+        f"csr, {reduce}": ("segment_csr", (SRC, INDPTR[1:]), {"reduce": reduce})
+        for reduce in ("sum", "mean", "min", "max")
+    },
+    "csr, batch": ("segment_csr", (SRC, INDPTR, OUT, "max"), {}),
+    "csr, two batches": ("segment_csr", (SRC, np.sort(integers(4, 2, 6, 3))), {}),
+    "csr, integer mean": ("segment_csr", (WHOLE[0], INDPTR[0]), {"reduce": "mean"}),
+    "gather_coo": ("gather_coo", (OUT[0], SORTED[0]), {}),
+    "gather_coo, batch": ("gather_coo", (OUT, SORTED, SRC), {}),
+    "gather_csr, shared": ("gather_csr", (OUT, INDPTR[1:], SRC), {}),
+    "gather_csr, batch": ("gather_csr", (OUT, INDPTR, SRC), {}),
+}
+INFERRING = {
+    "dim_size": ("scatter_sum", (SRC, IDS, 1), {}),
+    "dim_size of nothing": ("scatter_sum", (SRC[:, :0], IDS[:0], 1), {}),
+    "length": ("gather_csr", (OUT[0], INDPTR[0]), {}),
+}
+ALL = CASES | INFERRING
+
+
+def expected(case):
+    name, arguments, keywords = ALL[case]
+    return getattr(reference, name)(*arguments, **keywords)
+
+
+@pytest.fixture(scope="module")
+def jitted():
+    calls = [(getattr(ours, name), *rest) for name, *rest in CASES.values()]
+    return dict(zip(CASES, call_jitted(calls), strict=True))
+
+
+@pytest.mark.parametrize("case", ALL)
+def test_against_the_loop(jitted, case):
+    name, arguments, keywords = ALL[case]
+    assert_same(getattr(ours, name)(*arguments, **keywords), expected(case))
+    if case in CASES:
+        assert_same(jitted[case], expected(case))
+
+
+def test_loop_against_the_real_library(subtests):
+    real = pytest.importorskip("torch_scatter")
+    for case, (name, arguments, keywords) in ALL.items():
+        with subtests.test(case):
+            actual = call_torch(getattr(real, name), arguments, keywords)
+            assert_same(jax.tree.map(jnp.asarray, actual), expected(case))
+
+
+def test_signatures_against_the_real_library():
+    def parameters(function):
+        own = inspect.signature(function).parameters.values()
+        return [(each.name, each.default) for each in own if each.kind != each.VAR_KEYWORD]
+
+    real = pytest.importorskip("torch_scatter")
+    for name in ours.__all__:
+        assert parameters(getattr(ours, name)) == parameters(getattr(real, name))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m, src, out, ids: m.scatter_max(src, ids, 0, out)[0],
+        lambda m, src, out, ids: m.scatter_mean(src, ids, 0, out),
+        lambda m, src, out, ids: m.scatter_std(src, ids, 0, out**2),
+        lambda m, src, out, ids: m.scatter_logsumexp(src, ids, 0, out),
+        lambda m, src, out, _: m.gather_csr(m.segment_csr(src, INDPTR[1]) * out, INDPTR[1], src),
+    ],
+)
+def test_gradients_under_vmap(call):
+    gradient = jax.grad(lambda *xs: (call(ours, *xs) ** 2).sum(), (0, 1))
+    actual = jax.jit(jax.vmap(gradient))(SRC, OUT, SORTED)
+    steps = SRC[::-1].astype(float), OUT[::-1].astype(float)
+    for lane in range(2):
+
+        def loss(t, lane=lane):
+            moved = (x[lane] + t * step[lane] for x, step in zip((SRC, OUT), steps, strict=True))
+            return (call(reference, *moved, SORTED[lane]) ** 2).sum()
+
+        slope = sum(np.vdot(x[lane], step[lane]) for x, step in zip(actual, steps, strict=True))
+        assert_close(slope, (loss(1e-6) - loss(-1e-6)) / 2e-6, 1e-4)
+
+
+def test_narrow_means_do_not_overflow():
+    ids, halves = np.zeros(300, np.uint8), np.full(300, 1000, np.float16)
+    assert_close(ours.scatter_mean(halves, ids, out=np.zeros(1, np.float16)), [1000])
+    assert_close(ours.scatter_mean(np.full(300, 99, np.int8), ids, out=np.int8([0])), [99])
+    assert_close(ours.segment_csr(np.int8([-128, -127, -128]), [0, 3], reduce="mean"), [-127])
+
+
+def test_padding():
+    def run(index, **options):
+        return ours.scatter_max([[1.0, 9.0, 2.0]] * 2, index, dim_size=2, **options)
+
+    index = np.array([[1, -1, 1], [0, 2, 1]])
+    values, places = jax.jit(lambda index: run(index, mode="drop"))(index)
+    assert_close(values, [[0, 2], [1, 2]])
+    assert_close(places, [[3, 2], [0, 2]])
+    assert_close(jax.jit(run)(index)[0], [[np.nan, 2], [np.nan, 2]])
+
+
+def traced(function, *arguments):
+    return lambda: jax.eval_shape(function, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "call"),
+    [
+        (IndexError, "scatter: index holds -1", lambda: ours.scatter(SRC, SORTED - 1, 1)),
+        (IndexError, r"holds 3 at position \(0, 3\)", lambda: ours.gather_coo(OUT[:, :3], SORTED)),
+        (ValueError, "Pass dim_size", traced(ours.scatter_softmax, SRC, IDS[:3])),
+        (ValueError, "shape as out", traced(ours.gather_csr, OUT, INDPTR)),
+        (ValueError, "-1 by default", lambda: ours.scatter(SRC, IDS)),
+        (ValueError, "must match src", lambda: ours.scatter(SRC, IDS, 1, OUT[0])),
+        (ValueError, r"must have shape \(2, 4, 3\)", lambda: ours.segment_csr(SRC, INDPTR, SRC)),
+        (ValueError, r"holds 3 at position \(0, 1\)", lambda: ours.segment_csr(SRC, [[4, 3]] * 2)),
+        (ValueError, r"within \[0, 2\]", lambda: ours.segment_csr(SRC, INDPTR[0])),
+        (ValueError, "one offset more", lambda: ours.gather_csr(SRC, INDPTR)),
+        (ValueError, "at least one axis", lambda: ours.segment_coo(SRC, 0)),
+        (ValueError, "src is a scalar", lambda: ours.scatter(1.0, 0)),
+        (ValueError, "'sum', 'add'", lambda: ours.segment_coo(SRC, SORTED, reduce="mul")),
+        (TypeError, "src of dtype float32", lambda: ours.scatter(SRC, IDS, 1, WHOLE_OUT)),
+        (TypeError, "argument 'mode'", lambda: ours.segment_csr(SRC, INDPTR, mode="drop")),
+    ],
+)
+def test_errors_use_torch_scatters_terms(error, message, call):
+    with pytest.raises(error, match=message):
+        call()
