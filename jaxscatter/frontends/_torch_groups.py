@@ -25,11 +25,7 @@ from jaxscatter.frontends._torch_index import (
     without_repeats,
 )
 
-_ON_SEGMENTS: dict[str, Callable[..., jax.Array]] = {
-    "add": js.segment_sum,
-    "min": partial(js.segment_min, fill_value=0),
-    "max": partial(js.segment_max, fill_value=0),
-}
+_EXTREMES: dict[str, Callable[..., jax.Array]] = {"min": js.segment_min, "max": js.segment_max}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +47,11 @@ class Groups:
     def shape(self) -> Shape:
         return with_length(self.src.shape, self.index.axis, self.size)
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether the index suits the `segment_*` functions better than `scatter_elements`."""
+        return len(self.index.spans) < self.src.ndim or self.src.ndim == 1
+
     def statistic(self, function: Callable[..., jax.Array], **settings: Any) -> jax.Array:
         """One of the `segment_*` functions, which ignores `out`."""
         keywords = {**self.index.keywords, **settings}
@@ -69,8 +70,10 @@ class Groups:
         """An empty slot keeps `out`, or else is 1 for a product and 0 for the rest."""
         if self.out is not None:
             return self.index.scatter(self.out, self.src, reduction)
-        if self.segments and reduction in _ON_SEGMENTS:
-            return self.statistic(_ON_SEGMENTS[reduction])
+        if reduction in _EXTREMES and self.has_rows:
+            return self.statistic(_EXTREMES[reduction], fill_value=0)
+        if reduction == "add" and self.segments:  # otherwise a scatter checks the range for less
+            return self.statistic(js.segment_sum)
         start = jnp.full(self.shape, reduction == "mul", self.src.dtype)
         return self.index.scatter(start, self.src, reduction, reduction in ("add", "mul"))
 
@@ -84,8 +87,7 @@ class Groups:
             count = jnp.broadcast_to(jnp.maximum(self.count(), 1).astype(total.dtype), total.shape)
             whole = jax.lax.div if toward_zero else jnp.floor_divide
             return (exact_quotient if inexact else whole)(total, count).astype(self.out.dtype)
-        has_rows = len(self.index.spans) < self.src.ndim or self.src.ndim == 1
-        if inexact and has_rows:
+        if inexact and self.has_rows:
             return self.statistic(js.segment_mean)
         mean = self.reduce("mean")
         if not (toward_zero and jnp.issubdtype(mean.dtype, np.signedinteger)):
