@@ -82,6 +82,11 @@ def test_front_end_adds_nothing_to_the_program():
     assert ours.splitlines()[1:] == theirs.splitlines()[1:]
 
 
+def test_symbolic_number_of_updates():
+    arguments = jax.export.symbolic_args_specs((SRC, np.zeros(SRC.shape, np.int32)), "_, e, _")
+    assert jax.eval_shape(ON_ELEMENTS[0], *arguments).shape == (BATCH, NODES, WIDTH)
+
+
 def test_pytorch_is_not_imported():
     code = "import sys; from jaxscatter.frontends import torch, torch_scatter; print(*sys.modules)"
     assert "torch" not in output_of(start_python("-c", code)).split()

@@ -163,6 +163,8 @@ def traced(function, *arguments):
         (IndexError, "scatter: index holds -1", lambda: ours.scatter(SRC, SORTED - 1, 1)),
         (IndexError, r"holds 3 at position \(0, 3\)", lambda: ours.gather_coo(OUT[:, :3], SORTED)),
         (ValueError, "Pass dim_size", traced(ours.scatter_softmax, SRC, IDS[:3])),
+        (ValueError, "dim_size past the limit", lambda: ours.scatter([1.0], [2**40])),
+        (ValueError, "past the limit", lambda: ours.scatter([1.0], [0], dim_size=2**33)),
         (ValueError, "shape as out", traced(ours.gather_csr, OUT, INDPTR)),
         (ValueError, "-1 by default", lambda: ours.scatter(SRC, IDS)),
         (ValueError, "must match src", lambda: ours.scatter(SRC, IDS, 1, OUT[0])),

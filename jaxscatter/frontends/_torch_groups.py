@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxscatter as js
-from jaxscatter._dtypes import exact_quotient, is_inexact, widen
+from jaxscatter._dtypes import INT32_MAX, exact_quotient, is_inexact, widen
 from jaxscatter._layout import Shape
 from jaxscatter._ops.forms import as_length
-from jaxscatter._ops.indices import as_indices, segment_count, value_range
+from jaxscatter._ops.indices import as_indices, check_limits, value_range
 from jaxscatter._ops.options import ExecutionOptions, ReductionName, parse_options
 from jaxscatter._ops.values import Array, Input, as_data, as_dtype, is_traced
 from jaxscatter.frontends._torch_index import (
@@ -134,13 +134,9 @@ def by_index(
         size = _length_of_out(name, start, data.shape, axis)
     elif dim_size is not None:
         size = as_length(name, "dim_size", dim_size)
-    elif is_traced(positions):
-        raise ValueError(
-            f"{name}: dim_size cannot be inferred from a traced index, because it sets a shape. "
-            "Pass dim_size as a Python integer."
-        )
     else:
-        size = segment_count(name, None, positions)
+        size = _inferred_dim_size(name, positions)
+    check_limits(name, (size,), data.shape[axis])  # before the slots are allocated
     positions, keywords = checked(name, positions, size, options)
     every_entry = with_length(positions.shape, spans.index(axis), data.shape[axis])
     if positions.shape != every_entry:
@@ -194,7 +190,7 @@ def read_by_indptr(
             "of the result's shape as out."
         )
     else:
-        total = max(value_range(offsets)[1], 0) if offsets.size else 0
+        total = max(_largest(offsets), 0)
     where, _ = _expand(name, offsets, data.shape, total, options)
 
     def in_lane(ids: Array, axis: int, data: Array, fill: Any) -> jax.Array:
@@ -238,6 +234,25 @@ def _last_axis(name: str, argument: str, index: Array, src: Array) -> int:
 def _check_out(name: str, out: Array, expected: Shape) -> None:
     if out.shape != expected:
         raise ValueError(f"{name}: out has shape {out.shape}, but must have shape {expected}.")
+
+
+def _largest(index: Array) -> int:
+    """Of a concrete index, or -1 if it holds nothing but padding."""
+    return max(value_range(index)[1], -1) if index.size else -1
+
+
+def _inferred_dim_size(name: str, index: Array) -> int:
+    if is_traced(index):
+        raise ValueError(
+            f"{name}: dim_size cannot be inferred from a traced index, because it sets a shape. "
+            "Pass dim_size as a Python integer."
+        )
+    if (largest := _largest(index)) > INT32_MAX:
+        raise ValueError(
+            f"{name}: index holds {largest}, which implies a dim_size past the limit of 2**31. If "
+            'it is padding, pass dim_size and mode="drop". Otherwise renumber the indices.'
+        )
+    return largest + 1
 
 
 def _length_of_out(name: str, out: Array, src: Shape, axis: int) -> int:

@@ -279,13 +279,14 @@ def _element_index(
     name: str, data: Array, axis: int, index: Array, keywords: Mapping[str, Any]
 ) -> Index:
     shape, positions = data.shape or (1,), _with_axis(index)
-    if not _fits(positions.shape, with_length(shape, axis, max(positions.shape))):
+    lanes = with_length(positions.shape, axis, shape[axis])
+    if positions.ndim != len(shape) or not _fits(lanes, shape):
         raise ValueError(
             f"{name}: index has shape {index.shape}, but must have the rank of input {data.shape}, "
             f"and be no longer on any axis but dim {axis}. For one index for each whole slice, use "
             "index_select, index_add, index_reduce or index_copy."
         )
-    covers_input = with_length(positions.shape, axis, shape[axis]) == shape
+    covers_input = lanes == shape
     if covers_input:  # otherwise a length of 1 means the first lane alone
         positions = without_repeats(positions, axis)
     positions, keywords = checked(name, positions, shape[axis], keywords)
