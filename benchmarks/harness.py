@@ -2,6 +2,7 @@
 
 import dataclasses
 import mmap
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +14,10 @@ import numpy as np
 import torch
 
 OURS, JAX, TORCH = "jaxscatter", "jax", "torch"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
+ON_GPU = jax.default_backend() == "gpu"
+if ON_GPU:
+    torch.set_default_device("cuda")
 _PAUSE = 0.01
 _SHORTEST_SAMPLE = 0.02
 _FAR_BEHIND = 2
@@ -39,8 +44,12 @@ class Case:
 Cases = Iterator[tuple[str, Callable[[], Case]]]
 
 
-def jitted(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
-    compiled, on_device = jax.jit(function), jax.tree.map(jnp.asarray, arguments)
+def jitted(function: Callable[..., Any], *arguments: Any, **options: Any) -> Callable[[], Any]:
+    """`options` are XLA's. On a GPU the call is only queued, as PyTorch's are."""
+    compiled = jax.jit(function, compiler_options=options or None)
+    on_device = jax.tree.map(jnp.asarray, arguments)
+    if ON_GPU:
+        return lambda: compiled(*on_device)
     return lambda: jax.block_until_ready(compiled(*on_device))
 
 
@@ -76,9 +85,12 @@ def _flat(result: Any) -> list[np.ndarray]:
     def to_numpy(x: Any) -> np.ndarray:
         if not isinstance(x, torch.Tensor):
             return np.asarray(x)
-        if x.dtype == torch.bfloat16:
-            return x.detach().view(torch.int16).numpy().view(jnp.bfloat16)
-        return x.detach().numpy()
+        x = x.detach().cpu()
+        return (
+            x.view(torch.int16).numpy().view(jnp.bfloat16)
+            if x.dtype == torch.bfloat16
+            else x.numpy()
+        )
 
     return [to_numpy(x).ravel() for x in jax.tree.leaves(result)]
 
@@ -111,15 +123,28 @@ def check(case: Case) -> tuple[list[str], int]:
 
 def _wait_until_idle() -> None:
     """PyTorch's and onnxruntime's threads spin after a call, and would slow the next contestant."""
-    busy = _PAUSE
+    busy = 0 if ON_GPU else _PAUSE
     while busy > _PAUSE / 10:
         start = time.process_time()
         time.sleep(_PAUSE)
         busy = time.process_time() - start
 
 
+def _device_seconds(run: Callable[[], Any], calls: int = 1) -> float:
+    """Keeps the device's queue full, so that its time is measured and not the host's round trip."""
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = run()
+    jax.block_until_ready(result)
+    torch.cuda.synchronize()
+    elapsed = time.perf_counter() - start
+    return elapsed / calls if elapsed >= _SHORTEST_SAMPLE else _device_seconds(run, 4 * calls)
+
+
 def seconds(run: Callable[[], Any]) -> float:
     """The mean over enough calls to be measured."""
+    if ON_GPU:
+        return _device_seconds(run)
     calls, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < _SHORTEST_SAMPLE:
         run()
@@ -151,6 +176,8 @@ def measure(case: Case, rounds: int) -> dict[str, float]:
 def bandwidths() -> tuple[float, float]:
     """Bytes a second when every core reads 512 MB, and when they write it to new huge pages."""
     array = torch.ones(1 << 27)
+    if ON_GPU:  # whose allocators keep their pages
+        return array.nbytes / min(seconds(array.sum) for _ in range(7)), np.inf
 
     def fill_new_pages() -> None:
         pages = mmap.mmap(-1, array.nbytes, mmap.MAP_PRIVATE)

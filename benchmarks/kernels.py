@@ -41,7 +41,7 @@ def _elements(
         )
         case = contest(*functions, in_torch, (data, indices), traffic, cotangent)
         if not backward:
-            case.contestants["numpy"] = partial(np.take_along_axis, data, i.numpy(), axis)
+            case.contestants["numpy"] = partial(np.take_along_axis, data, indices.astype(int), axis)
             case.contestants["onnxruntime"] = in_onnx("GatherElements", data, indices, axis=axis)
         return case
 
@@ -120,7 +120,7 @@ def _in_float32(function: Callable[..., Any], *arguments: np.ndarray) -> Callabl
 
 def _add(data: np.ndarray, indices: np.ndarray, updates: Any, backward: bool) -> Case:
     d, i, (count, *row), length = tensor(data), tensor(indices).long(), updates.shape, len(data)
-    expanded, wide = i.reshape(-1, *[1] * len(row)).expand(updates.shape), i.numpy()
+    expanded, wide = i.reshape(-1, *[1] * len(row)).expand(updates.shape), indices.astype(int)
 
     def builtin(updates: jax.Array, data: jax.Array, indices: jax.Array) -> jax.Array:
         return data.at[indices].add(updates)
@@ -168,7 +168,7 @@ def _gather(data: np.ndarray, indices: np.ndarray, cotangent: Any, backward: boo
     if backward:
         case.reference = _in_float32(with_backward(builtin), cotangent, data, indices)
         return case
-    case.contestants["numpy"] = partial(np.take, data, i.numpy(), 0)
+    case.contestants["numpy"] = partial(np.take, data, indices.astype(int), 0)
     if data.dtype != jnp.bfloat16:
         case.contestants["onnxruntime"] = in_onnx("Gather", data, indices)
     return case

@@ -3,7 +3,7 @@
 import pathlib
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -12,7 +12,7 @@ import torch
 import tqdm
 from absl import app, flags, logging
 
-from benchmarks import fused, harness, kernels, programs, reductions, report, small
+from benchmarks import contended, fused, harness, kernels, programs, reductions, report, small
 from benchmarks.inputs import DISTRIBUTIONS, Inputs
 
 SUITE = {
@@ -26,15 +26,30 @@ SUITE = {
     "Programs": programs.programs,
 }
 FAMILIES = SUITE | {"Small": small.small, "Eager": partial(small.small, eager=True)}
+FAMILIES["Contended"] = contended.contended
+_USUAL = [name for name in FAMILIES if name != "Contended" or harness.ON_GPU]
 _NEW_PAGES_BYTES = 32 << 20  # from here glibc's malloc maps new pages for each result
 
-_FAMILIES = flags.DEFINE_list("families", list(FAMILIES), "Which families to time.")
+_FAMILIES = flags.DEFINE_list("families", _USUAL, "Which families to time.")
 _DISTRIBUTIONS = flags.DEFINE_list("distributions", list(DISTRIBUTIONS), "How indices are drawn.")
 _MATCH = flags.DEFINE_string("match", "", "Times only cases whose name has this pattern.")
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "How many turns each contestant takes.")
 _SEED = flags.DEFINE_integer("seed", 0, "If not 0, draws each case's shape and distribution.")
 _SCALE = flags.DEFINE_float("scale", 1, "Multiplies the number of updates.")
 _OUTPUT = flags.DEFINE_string("output", "build/benchmarks", "Where the table and the chart go.")
+
+
+def _for_gpu(name: str, inputs: Inputs, build: Callable[[], harness.Case]) -> harness.Case:
+    """The case with only the peers that run on the GPU."""
+    drawn, case = inputs.random.bit_generator.state, build()
+    peers = harness.OURS, harness.JAX, harness.TORCH
+    case.contestants = {x: run for x, run in case.contestants.items() if x.startswith(peers)}
+    if name.startswith(("update", "cache")):  # the peers' overwrites race, except on the CPU
+        inputs.random.bit_generator.state = drawn
+        with jax.default_device(jax.devices("cpu")[0]):
+            expected = build().contestants[harness.JAX]()
+        case.reference = lambda: expected
+    return case
 
 
 def main(_: Sequence[str]) -> None:
@@ -55,7 +70,7 @@ def main(_: Sequence[str]) -> None:
         bar.set_postfix_str(name)
         if seed:
             inputs.draw_distribution()
-        case = build()
+        case = _for_gpu(name, inputs, build) if harness.ON_GPU else build()
         differing, written = harness.check(case)
         floors = case.traffic / read, written / write * (written >= _NEW_PAGES_BYTES)
         times = harness.measure(case, _ROUNDS.value)
@@ -67,8 +82,11 @@ def main(_: Sequence[str]) -> None:
     groups = {family: [x for x in results if x.family == family] for family in FAMILIES}
     groups["Whole suite"] = [x for x in results if x.family in SUITE]
     groups = {name: members for name, members in groups.items() if members}
+    machine = (
+        jax.devices()[0].device_kind if harness.ON_GPU else f"{torch.get_num_threads()} threads"
+    )
     setting = (
-        f"{torch.get_num_threads()} threads, jax {jax.__version__}, torch {torch.__version__}, "
+        f"{machine}, jax {jax.__version__}, torch {torch.__version__}, "
         f"numpy {np.__version__}, seed {seed}"
     )
     head = (

@@ -13,7 +13,7 @@ from absl import app, flags
 
 from tests import fake_xla
 from tests.problems import Edges, Problem
-from tests.support import IMPLEMENTATIONS
+from tests.support import ON_CPU
 
 # Unconstrained draws seldom reach tiles, ranges or copies of the table.
 _DRAWS = (
@@ -31,7 +31,7 @@ def run(seeds, inputs):
     for seed in seeds:
         random, runtime = np.random.default_rng(seed), fake_xla.Runtime()
         with jax.enable_x64(True), fake_xla.small_machine(random), runtime.installed():
-            check = _DRAWS[seed % len(_DRAWS)](random).checker(random, IMPLEMENTATIONS)
+            check = _DRAWS[seed % len(_DRAWS)](random).checker(random, ON_CPU)
             for _ in range(inputs):
                 runtime.threads = int(random.choice([0, 1, 2, 5]))
                 runtime.at_end, runtime.late = random.random(2) < (0.5, 0.2)

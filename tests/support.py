@@ -12,7 +12,8 @@ import numpy as np
 from absl.testing import parameterized
 from jax.sharding import NamedSharding, PartitionSpec
 
-IMPLEMENTATIONS = ("xla", "native")
+ON_CPU = ("xla", "native")
+IMPLEMENTATIONS = ("xla", "gpu") if jax.default_backend() == "gpu" else ON_CPU
 REDUCTIONS = ("update", "add", "sub", "mul", "mean", "min", "max")
 ROOT = pathlib.Path(__file__).parent.parent
 

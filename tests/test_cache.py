@@ -2,7 +2,11 @@
 
 import shutil
 
+import pytest
+
 from tests.support import ROOT, output_of, start_python
+
+pytestmark = pytest.mark.cpu
 
 PROGRAM = """if True:
     import sys

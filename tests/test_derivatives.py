@@ -11,7 +11,7 @@ from jax.test_util import check_grads
 import jaxscatter as js
 from tests import reference
 from tests.problems import FORMS
-from tests.support import REDUCTIONS, assert_close, assert_trees_close, on_both
+from tests.support import IMPLEMENTATIONS, REDUCTIONS, assert_close, assert_trees_close, on_both
 
 SHAPE = (2, 3, 2)
 CALLS = {  # each has duplicates, an untouched position, a negative index and one out of range
@@ -85,7 +85,7 @@ class DenseTest(parameterized.TestCase):
         expected = all_derivatives(
             partial(dense_scatter, lands, reduction, include_self), *arguments
         )
-        for implementation in ("xla", "native"):
+        for implementation in IMPLEMENTATIONS:
             options = {"include_self": include_self, "mode": mode, "implementation": implementation}
             ours = scatter_in(form, reduction=reduction, **options)
             assert_trees_close(all_derivatives(ours, *arguments), expected, 1e-4)

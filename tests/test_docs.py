@@ -10,6 +10,8 @@ import pytest
 import jaxscatter as js
 from tests.support import ROOT, output_of, start_python
 
+pytestmark = pytest.mark.cpu
+
 DOCUMENTED = {name: getattr(js, name).__doc__ for name in js.__all__} | {"package": js.__doc__}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

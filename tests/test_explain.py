@@ -14,6 +14,8 @@ import jaxscatter as js
 from tests import reference
 from tests.support import lowered_text, output_of, start_python, uses_kernel
 
+pytestmark = pytest.mark.cpu
+
 SVG = "{http://www.w3.org/2000/svg}"
 STATISTICS = [name[8:] for name in js.__all__ if name.startswith("segment_")]
 EDGE_DATA = np.array([[1, 8], [3, 4], [5, 2]], np.float32)

@@ -19,6 +19,8 @@ from jaxscatter._lowering import native
 from tests import fake_xla, fuzz, reference
 from tests.support import assert_close, lowered_text, output_of, start_python, uses_kernel
 
+pytestmark = pytest.mark.cpu
+
 add_rows = partial(js.scatter_slices, reduction="add")
 
 

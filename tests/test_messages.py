@@ -6,13 +6,14 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax.sharding import AxisType, PartitionSpec
 from jax.test_util import check_grads
 
 import jaxscatter as js
 from tests import reference
-from tests.support import assert_close, assert_trees_close, lowered_text, on_both, placed
+from tests.support import assert_close, assert_trees_close, cpu_mesh, lowered_text, on_both, placed
 from tests.test_derivatives import all_derivatives
 from tests.test_transforms import looped, subsets
 
@@ -158,6 +159,7 @@ def dense(reduction, sources, ids, data, weights):
 
 class DerivativeTest(parameterized.TestCase):
     @parameterized.product(reduction=REDUCTIONS, row=((3,), (2, 2)))
+    @pytest.mark.cpu
     def test_against_dense_with_ties_and_padding(self, reduction, row):
         data, sources, ids, weights = graph((14,), row, len(row) - 1)
         weights[(ids < 0) | (ids > 4) | (sources < 0) | (sources > 5)] = nan
@@ -235,8 +237,9 @@ class TransformTest(parameterized.TestCase):
         gradient = jax.grad(lambda *xs: function(*xs).sum(), (0, 3))
         self.assertNotIn("custom_call", lowered_text(gradient, *arrays, platform="cuda"))
 
+    @pytest.mark.cpu
     def test_explicit_sharding_of_later_axes(self):
-        mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,))
+        mesh = cpu_mesh((2,), AxisType.Explicit)
         data, sources, ids, weights = graph((5, 8), (2, 4))
         with jax.set_mesh(mesh):
             x, (s, i, w) = (
@@ -253,8 +256,9 @@ class TransformTest(parameterized.TestCase):
     @parameterized.product(
         kind=(AxisType.Auto, AxisType.Explicit, "shard_map"), reduction=("add", "mean")
     )
+    @pytest.mark.cpu
     def test_sharded_edges(self, kind, reduction):
-        mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto if kind == "shard_map" else kind,))
+        mesh = cpu_mesh((2,), AxisType.Auto if kind == "shard_map" else kind)
         (data, *edges), function = graph(), partial(ours, reduction=reduction)
 
         def local(*arrays):
@@ -276,6 +280,7 @@ class TransformTest(parameterized.TestCase):
 
 class MemoryTest(parameterized.TestCase):
     @parameterized.product(reduction=REDUCTIONS, dtype=(np.float32, jnp.bfloat16))
+    @pytest.mark.cpu
     def test_no_row_is_stored_for_each_edge(self, reduction, dtype):
         edges, nodes = 100_000, 1000
         ends = jnp.arange(edges) % nodes
@@ -295,6 +300,7 @@ class MemoryTest(parameterized.TestCase):
                 compiled.memory_analysis().temp_size_in_bytes, edges * data[0].nbytes // 3
             )
 
+    @pytest.mark.cpu
     def test_a_donated_table_is_updated_in_place(self):
         for shape, dtype in itertools.product(
             [(1 << 20,), (20_000, 64)], (np.float32, jnp.bfloat16)

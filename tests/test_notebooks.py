@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import ROOT
 
+pytestmark = pytest.mark.cpu
+
 # What each must print. The ranges leave room for another processor's rounding.
 FINDINGS = {
     "tour": r"8\d\d of 898 held-out digits are right",

@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import jaxscatter as js
@@ -58,6 +59,7 @@ class BuildingTest(parameterized.TestCase):
             jax.jit(getattr(js.Segments, f"from_{constructor}"))(jnp.arange(3))
 
     @parameterized.parameters("from_offsets", "from_lengths")
+    @pytest.mark.cpu
     def test_bad_traced_offsets_are_safe(self, constructor):
         random = np.random.default_rng(0)
 
@@ -89,6 +91,7 @@ class UseTest(parameterized.TestCase):
             assert_close(jax.jit(function)(data, segments), reference.segments(name, data, ids, 7))
 
     @parameterized.parameters(*SMOOTH)
+    @pytest.mark.cpu
     def test_gradients_in_ranges(self, name):
         random = np.random.default_rng(0)
         data = random.uniform(0.5, 1.5, (9000, 16)).astype(np.float32)

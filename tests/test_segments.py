@@ -9,7 +9,7 @@ from absl.testing import parameterized
 
 import jaxscatter as js
 from tests import reference
-from tests.support import assert_close, assert_trees_close, on_both
+from tests.support import IMPLEMENTATIONS, assert_close, assert_trees_close, on_both
 from tests.test_derivatives import all_derivatives
 
 SMOOTH = ("sum", "prod", "min", "max", "mean", "var", "std", "logsumexp", "softmax", "log_softmax")
@@ -165,7 +165,7 @@ class DerivativeTest(parameterized.TestCase):
         x[2], x[5] = nan, inf
         shown = ((ids == 0) | (ids == 2) if "soft" in name else np.array([1, 0, 1]) > 0)[:, None]
         expected = all_derivatives(partial(dense, name, ids), x)
-        for implementation in ("xla", "native"):
+        for implementation in IMPLEMENTATIONS:
             function = partial(segment(name, implementation), segment_ids=ids, num_segments=3)
             actual = all_derivatives(lambda x: jnp.where(shown, function(x), 0), x)  # noqa: B023
             assert_trees_close(actual, expected, 1e-4)

@@ -14,6 +14,8 @@ from tests.support import lowered_text, output_of, start_python
 from tests.test_docs import run_examples
 from tests.torch_support import integers
 
+pytestmark = pytest.mark.cpu
+
 BATCH, EDGES, WIDTH, NODES = 2, 1024, 48, 700
 SRC = jax.ShapeDtypeStruct((BATCH, EDGES, WIDTH), np.float32)
 INDEX = integers(NODES, BATCH, EDGES).astype(np.int32)

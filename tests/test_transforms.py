@@ -6,6 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax.experimental import checkify
 
@@ -174,6 +175,7 @@ class LoweringTest(parameterized.TestCase):
                 actual = jax.jit(js.scatter_add)(data, indices, updates)
             assert_close(actual, reference.scatter("elements", data, indices, updates, "add"))
 
+    @pytest.mark.cpu
     def test_default_choice(self):
         small, large = jnp.zeros(10_000, int), jnp.zeros(100_000, int)
         for function in (js.gather, lambda x, i: js.scatter_add(x, i, 1)):
@@ -186,6 +188,7 @@ class LoweringTest(parameterized.TestCase):
             uses_kernel(lowered_text(partial(js.gather, implementation="xla"), large, large))
         )
 
+    @pytest.mark.cpu
     def test_native_refuses_where_it_cannot_run(self):
         function, x = partial(js.gather, implementation="native"), jnp.zeros(3, int)
         with self.assertRaisesRegex(ValueError, "cannot run here.*for tpu"):

@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -147,6 +148,7 @@ class ValueTest(parameterized.TestCase):
 
         assert_close(jax.jit(write)(jnp.arange(8), 2, 4), [2, 3, 4])
 
+    @pytest.mark.cpu
     def test_dtypes_narrower_than_a_byte(self):
         data = jnp.zeros(1 << 16, jnp.int4)
         assert_close(js.scatter_add(data, [1, 1], 3)[:3].astype(int), [0, 6, 0])

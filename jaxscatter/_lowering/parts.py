@@ -16,7 +16,7 @@ from jaxscatter._dtypes import widen
 from jaxscatter._layout import Indexing, Layout
 from jaxscatter._lowering import ordered
 from jaxscatter._lowering.scatters import Scatter
-from jaxscatter._meshes import with_result_type
+from jaxscatter._meshes import sharded_like, with_result_type
 from jaxscatter._primitives.definitions import full, gather
 from jaxscatter._primitives.product import Scaled, Slopes, multiply, split
 
@@ -80,7 +80,7 @@ def slopes(
         list(avals), partial(_slopes_from_one, counts, layout, indexing.for_xla_to_partition())
     )
     results = without_old(updates, indices)
-    old = split(widen(gather(table, indices, indexing, layout.values)))
+    old = split(widen(sharded_like(avals[2], gather(table, indices, indexing, layout.values))))
     return [*results[:2], *multiply(Scaled(*results[2:]), old)]
 
 
