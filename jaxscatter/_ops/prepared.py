@@ -91,7 +91,7 @@ class Segments:
         """
         name = "Segments.from_offsets"
         offsets = _as_list(name, "offsets", offsets)
-        if not len(offsets):
+        if offsets.shape[0] == 0:
             raise ValueError(f"{name}: offsets is empty, but must hold at least the first offset.")
         if not is_traced(offsets):
             host = np.asarray(offsets)
@@ -106,7 +106,7 @@ class Segments:
         lengths = _as_list(name, "lengths", lengths)
         if is_traced(lengths):
             ends = jnp.cumsum(jnp.maximum(unsharded(jnp.asarray(lengths), [0]), 0), dtype=int)
-            return cls._spanning(name, "lengths", jnp.pad(ends, (1, 0)), total)
+            return cls._spanning(name, "lengths", jnp.append(np.zeros(1, ends.dtype), ends), total)
         host = np.asarray(lengths)
         _refuse(name, "lengths", host, host < 0, "negative")
         exact = np.int64 if host.sum(dtype=float) < 2.0**62 else object
