@@ -35,13 +35,15 @@ class Indexing:
     order: Order = "any"
     deterministic: bool = False
     implementation: str | None = None
+    in_bounds: bool = False  # a promise that only ONNX export uses: its runtimes check the range
 
     def replace(self, **changes: Any) -> "Indexing":
         return dataclasses.replace(self, **changes)
 
     def resolved(self, *, unique: bool = False) -> "Indexing":
         """For indices of our own making, which are in range or meant to be dropped."""
-        return self.without_promises().replace(mode="drop", wrap_negative=False, unique=unique)
+        changes = {"mode": "drop", "wrap_negative": False, "unique": unique, "in_bounds": False}
+        return self.without_promises().replace(**changes)
 
     def without_promises(self) -> "Indexing":
         return self.replace(unique=False, unique_sources=False, order="any")

@@ -23,7 +23,7 @@ def apply_mode(indices: jax.Array, sizes: Shape, indexing: Indexing) -> tuple[ja
     limit = lax.expand_dims(jnp.array(sizes, indices.dtype), range(indices.ndim - 1))
     wraps = indexing.wrap_negative and signed
     if indexing.mode == "wrap":
-        indices = indices % limit
+        indices = jnp.remainder(indices, limit)
     elif indexing.mode == "clip":
         indices = jnp.where(indices < 0, indices + limit, indices) if wraps else indices
         indices = jnp.clip(indices, 0, limit - 1)

@@ -109,11 +109,11 @@ def _integer_mean(
     if call.dtype.itemsize < 8:
         return call.marked(divided_sum(lambda x: x)[0].astype(call.dtype), indices)
     # Long division on the sums of the two 32-bit halves, neither of which can overflow.
-    high, high_rest = divided_sum(lambda x: x >> 32)
+    high, high_rest = divided_sum(lambda x: jnp.right_shift(x, 32))
     low, low_rest = divided_sum(lambda x: (x & 0xFFFFFFFF).astype(np.uint64))
     rest = (high_rest.astype(np.uint64) << 32) + low_rest
     low += rest // jnp.maximum(counts, 1).astype(np.uint64)
-    return call.marked((high << 32) + low.astype(wide), indices)
+    return call.marked(high * 2**32 + low.astype(wide), indices)
 
 
 def _negated(call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array) -> jax.Array:

@@ -79,6 +79,7 @@ class Options(NamedTuple):
             order=order if mode == "drop" and not self.wrap_negative_indices else "any",
             deterministic=self.deterministic,
             implementation=self.implementation,
+            in_bounds=self.mode == "promise_in_bounds",
         )
 
 

@@ -39,14 +39,20 @@ def _power_of_two(exponent: jax.Array, dtype: np.dtype) -> jax.Array:
     return lax.bitcast_convert_type(bits, info.dtype).astype(dtype)
 
 
-def split(x: jax.Array) -> Scaled:
-    info, value = jnp.finfo(x.dtype), lax.stop_gradient(x)
-    size = jnp.maximum(abs(value.real), abs(value.imag)) if kind(x.dtype) == "complex" else value
+def _exponent(size: jax.Array) -> jax.Array:
+    """The binary exponent, held where its negative is normal too. 0 for zero, infinity and NaN."""
+    info = jnp.finfo(size.dtype)
     infinite = 2 * info.maxexp - 1
     bits = lax.bitcast_convert_type(size, f"int{info.bits}")
     biased = (bits >> info.nmant).astype(np.int32) & infinite
     exponent = jnp.clip(biased - (info.maxexp - 1), info.minexp, -info.minexp)
-    exponent = jnp.where((biased != infinite) & (size != 0), exponent, 0)
+    return jnp.where((biased != infinite) & (size != 0), exponent, 0)
+
+
+def split(x: jax.Array) -> Scaled:
+    value = lax.stop_gradient(x)
+    size = jnp.maximum(abs(value.real), abs(value.imag)) if kind(x.dtype) == "complex" else value
+    exponent = _exponent(size)
     return Scaled(x * _power_of_two(-exponent, x.dtype), exponent)
 
 
