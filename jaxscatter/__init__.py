@@ -42,6 +42,7 @@ from jaxscatter._ops.segments import (
     segment_sum,
     segment_var,
 )
+from jaxscatter.frontends import onnx as _onnx  # noqa: F401 (registers with jax2onnx, if it loads)
 
 __all__ = [
     "Segments",

@@ -1,0 +1,51 @@
+"""A primitive that stands for one ONNX node, so that export rules can be written in JAX."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.typing import ArrayLike
+
+from jaxscatter._layout import Shape
+
+# onnxruntime's Where lacks these dtypes. A cast to the other one and back keeps every value.
+_SELECTED_AS = {
+    "bool": np.uint8,
+    "int16": np.int32,
+    "uint16": np.int32,
+    "uint64": np.int64,
+    "bfloat16": np.float32,
+}
+
+node_p = Primitive("jaxscatter_onnx_node")
+node_p.multiple_results = True
+node_p.def_abstract_eval(lambda *_, results, **__: results)
+
+
+def node(
+    op_type: str, *inputs: ArrayLike, shape: Shape, dtype: Any, **attributes: Any
+) -> jax.Array:
+    """The result of an ONNX node. It can be traced and exported, and nothing else."""
+    results, named = (ShapedArray(shape, dtype),), tuple(attributes.items())
+    return node_p.bind(*inputs, op_type=op_type, attributes=named, results=results)[0]
+
+
+def stable_order(keys: jax.Array, axis: int) -> jax.Array:
+    """`jnp.argsort`, along an axis that may be symbolic. TopK breaks ties by position."""
+    results = ShapedArray(keys.shape, keys.dtype), ShapedArray(keys.shape, np.int64)
+    count, named = jnp.array([keys.shape[axis]], np.int64), (("axis", axis), ("largest", 0))
+    return node_p.bind(keys, count, op_type="TopK", attributes=named, results=results)[1]
+
+
+def selected_as(dtype: np.dtype) -> np.dtype:
+    return np.dtype(_SELECTED_AS.get(dtype.name, dtype))
+
+
+def where(condition: jax.Array, x: Any, y: Any) -> jax.Array:
+    """`jnp.where` for two arrays of one dtype, as a node that broadcasts them itself."""
+    shape, dtype = jnp.broadcast_shapes(condition.shape, x.shape, y.shape), selected_as(x.dtype)
+    chosen = node("Where", condition, x.astype(dtype), y.astype(dtype), shape=shape, dtype=dtype)
+    return chosen.astype(x.dtype)

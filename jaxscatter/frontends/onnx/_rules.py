@@ -1,0 +1,167 @@
+"""Each primitive as a JAX function of simpler calls, and in the end of ONNX nodes.
+
+Parameters that a rule does not name say where or how a call runs, and not what it computes.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Primitive
+
+from jaxscatter._dtypes import arithmetic_dtype, decode_fill, is_inexact, position_dtype
+from jaxscatter._layout import Indexing, Layout, Shape
+from jaxscatter._lowering import rewrites
+from jaxscatter._lowering.rules import unfused
+from jaxscatter._lowering.target import Target
+from jaxscatter._positions import resolve
+from jaxscatter._primitives.definitions import full, fused_p, gather_p, scatter_p
+from jaxscatter._primitives.duplicates import StableOrder
+from jaxscatter._primitives.shapes import fused_layout
+from jaxscatter._primitives.shortcuts import Shortcut, shortcut_p
+from jaxscatter._reductions import MAX, MIN, SUB, UPDATE, Reduction
+from jaxscatter.frontends.onnx import _operators as operators
+from jaxscatter.frontends.onnx._nodes import stable_order, where
+
+# ONNX leaves open which of two overwrites wins.
+_ONNX = Target(native=False, ordered=False, reason="it is exported to ONNX")
+_EXPORTED_DTYPES = (
+    "bool",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("bfloat16", "float16", "float32", "float64"),
+)
+_resolve = jax.jit(resolve, static_argnums=(1, 2))
+
+
+class _Scatter(rewrites.Scatter):
+    @property
+    def is_long_sum(self) -> bool:
+        """A symbolic batch makes no sum longer, so it is no reason for float64."""
+        updates, positions = self.layout.updates, self.layout.positions
+        known = isinstance(updates, int) and isinstance(positions, int)
+        return super().is_long_sum and (not known or updates >= rewrites.LONG_SUM * positions)
+
+
+def _gather(
+    table: jax.Array,
+    indices: jax.Array,
+    *,
+    indexing: Indexing,
+    shape: Shape,
+    fill: bytes | None,
+    **_: Any,
+) -> jax.Array:
+    layout = Layout.of(indexing, table.shape, shape, indices.shape)
+    scalar = decode_fill(fill, table.dtype)
+    if layout.is_empty:
+        return full(shape, scalar)
+    return operators.gather(table, indices, layout, indexing, scalar)
+
+
+def _scatter(
+    table: jax.Array,
+    updates: jax.Array,
+    indices: jax.Array,
+    *,
+    indexing: Indexing,
+    reduction: Reduction,
+    include_self: bool,
+    mark: bool,
+    **_: Any,
+) -> jax.Array:
+    layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
+    if layout.is_empty:
+        return table
+    indexing = indexing.replace(deterministic=False)  # the order of additions is the runtime's
+    call = _Scatter(layout, indexing, reduction, table.dtype, _ONNX, include_self)
+    table = (rewrites.choose(call) or _plain_scatter)(call, table, updates, indices)
+    return operators.mark_lost(table, indices, layout, indexing) if mark else table
+
+
+def _plain_scatter(
+    call: rewrites.Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array
+) -> jax.Array:
+    """ONNX has no "sub". onnxruntime reduces no bools or 16-bit floats, and may overlook a NaN."""
+    reduction, indexing = call.reduction, call.indexing.replace(unique=not call.may_collide)
+
+    def scatter(table: jax.Array, updates: jax.Array, name: str) -> jax.Array:
+        return operators.scatter(table, updates, indices, call.layout, indexing, name)
+
+    if reduction is UPDATE:
+        return scatter(table, updates, "none")
+    wide = np.dtype(np.uint8) if call.dtype == bool else arithmetic_dtype(call.dtype)
+    table, updates = table.astype(wide), updates.astype(wide)
+    if reduction is SUB:
+        result = scatter(table, -updates if is_inexact(wide) else 0 - updates, "add")
+    else:
+        result = scatter(table, updates, reduction.name)
+    if reduction in (MIN, MAX) and is_inexact(wide):
+        old, new = (jnp.isnan(x).astype(np.uint8) for x in (table, updates))
+        has_nan = scatter(old, new, "max")
+        result = where(has_nan.astype(bool), np.array(np.nan, wide), result)
+    return result.astype(call.dtype)
+
+
+def _fused(*arrays: jax.Array, **params: Any) -> jax.Array:
+    layout, reduction = fused_layout(arrays, **params), params["reduction"] or UPDATE
+    wide = _Scatter(layout, params["indexing"], reduction, params["dtype"], _ONNX).accumulator
+    names = ("indexing", "term", "sides", "shape", "dtype", "reduction", "fill")
+    return unfused(*arrays, layout=layout, wide=wide, **{name: params[name] for name in names})
+
+
+def _shortcut(
+    table: jax.Array,
+    updates: jax.Array,
+    indices: jax.Array,
+    *,
+    shortcut: Shortcut,
+    indexing: Indexing,
+    **_: Any,
+) -> list[jax.Array]:
+    if isinstance(shortcut, StableOrder):  # jax2onnx sorts only axes of a fixed length
+        order = stable_order(full(updates.shape, indices[..., 0]), indexing.outer)
+        return [order.astype(position_dtype(updates.shape[indexing.outer]))]
+    return shortcut.compose(table, updates, indices, indexing)
+
+
+RULES: dict[Primitive, Callable[..., Any]] = {
+    gather_p: _gather,
+    scatter_p: _scatter,
+    fused_p: _fused,
+    shortcut_p: _shortcut,
+}
+
+
+def rule_for(eqn: JaxprEqn, constant_indices: np.ndarray | None) -> Callable[..., Any]:
+    """The function of the equation's arguments that is exported in its place."""
+    avals: list[Any] = [var.aval for var in eqn.invars]
+    for dtype in (aval.dtype for aval in avals):
+        if dtype.name not in _EXPORTED_DTYPES:
+            raise NotImplementedError(
+                f"jaxscatter: a scatter or gather of {dtype} cannot be exported to ONNX, where it "
+                f"can have only these dtypes: {', '.join(_EXPORTED_DTYPES)}. Cast the data, or "
+                "handle the real and imaginary parts of complex data apart."
+            )
+    params = dict(eqn.params)
+    if constant_indices is not None and eqn.primitive in (gather_p, scatter_p):
+        values = params["shape"] if eqn.primitive is gather_p else avals[1].shape
+        layout = Layout.of(params["indexing"], avals[0].shape, values, avals[-1].shape)
+        params["indexing"] = _with_proven_promises(constant_indices, layout, params["indexing"])
+    return partial(RULES[eqn.primitive], **params)
+
+
+def _with_proven_promises(indices: np.ndarray, layout: Layout, indexing: Indexing) -> Indexing:
+    """Constant indices that are in range need no guard, and unique ones no search for winners."""
+    if layout.is_empty or not all(isinstance(size, int) for size in layout.sizes):
+        return indexing
+    coordinates, in_range = map(np.asarray, _resolve(indices, layout.sizes, indexing))
+    if not in_range.all():
+        return indexing
+    positions = np.ravel_multi_index(tuple(np.moveaxis(coordinates, -1, 0)), layout.sizes)
+    positions = positions.reshape(layout.with_middle(layout.indices, (-1,)))
+    distinct = np.diff(np.sort(positions, layout.outer), axis=layout.outer).all()
+    unique = positions.shape[layout.outer] == layout.updates and bool(distinct)
+    return indexing.replace(in_bounds=True, unique=unique)
