@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify
 
 import jaxscatter as js
 from tests import reference
@@ -316,6 +317,16 @@ def test_every_length_may_be_symbolic(mode):
     )
 
 
+def test_edges_along_two_symbolic_axes():
+    arguments = floats(4, 5), SOURCES[:6].reshape(2, 3), IDS[:6].reshape(2, 3)
+    check(
+        partial(js.gather_reduce, num_segments=4),
+        *arguments,
+        expected=reference.gather_reduce(*arguments, None, 4),
+        symbols={2: "B", 3: "T"},
+    )
+
+
 def test_leading_lanes_are_marked():
     arguments = floats(3, 4), np.array([[1, 9], [0, 0]], "i"), floats(2, 2)
     expected = reference.scatter("elements", *arguments, "add")
@@ -353,9 +364,10 @@ def test_what_cannot_be_expressed_raises():
 
 
 def test_an_export_leaves_no_stand_in_behind():
-    function = partial(js.segment_sum, num_segments=3, mode="strict")
-    export(function, floats(7), IDS)
-    assert "reduce[" in str(jax.make_jaxpr(function)(floats(7), IDS))
+    function = partial(js.gather, mode="checkify")
+    export(function, floats(3), IDS)
+    error, _ = checkify.checkify(jax.jit(function))(floats(3), IDS)
+    assert "out of range" in error.get()
 
 
 def test_manual():

@@ -1,10 +1,12 @@
 """What the graph that jax2onnx has built so far says about a value."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
+_SEEN = "jaxscatter_seen"
 _KEEP_ORDER = ("Expand", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
@@ -23,6 +25,15 @@ def constant(value: ir.Value) -> np.ndarray | None:
         return None
     shape = value.shape.numpy()
     return tensor.numpy().reshape(shape) if tensor.size == np.prod(shape) else None
+
+
+def new_symbolic_reshapes(graph: ir.Graph) -> list[ir.Value]:
+    """The results of the reshapes of symbolic shapes that were added since the last call."""
+    added = list(itertools.takewhile(lambda node: _SEEN not in node.meta, reversed(graph)))
+    for node in added:
+        node.meta[_SEEN] = True
+    results = [node.outputs[0] for node in added if node.op_type == "Reshape"]
+    return [value for value in results if value.shape is None or not value.shape.is_static()]
 
 
 def _sources(value: ir.Value) -> Iterator[ir.Value]:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from onnx import TensorProto
 
-from jaxscatter._dtypes import default_fill, position_dtype
+from jaxscatter._dtypes import default_fill
 from jaxscatter._layout import Indexing, Layout, Shape
 from jaxscatter._positions import apply_mode
 from jaxscatter._primitives.definitions import full
@@ -95,21 +95,16 @@ def scatter(
 def mark_lost(
     table: jax.Array, indices: jax.Array, layout: Layout, indexing: Indexing
 ) -> jax.Array:
-    """`_positions.mark_lost` as a selection. That one needs a reduction which ONNX lacks."""
+    """`_positions.mark_lost` as a selection, so that the call still has one scatter node."""
     if layout.is_empty or not may_drop(indexing):
         return table
     in_range = apply_mode(indices, layout.sizes, indexing)[1]
     lost, first = ~in_range.all(tuple(layout.update_axes)), (1,) * len(layout.sizes)
     lost = lost.reshape(layout.with_middle(layout.indices, first))
-    # Segments always cover their table, so they meet no node here, and can still be transformed.
-    if not layout.covers_table:
-        lost = full(layout.with_middle(layout.values, first), lost)
-        lanes = layout.with_middle(layout.table, first)
-        pads = jnp.array([*(0,) * table.ndim, *map(operator.sub, lanes, lost.shape)], np.int64)
-        lost = node("Pad", lost, pads, shape=lanes, dtype=lost.dtype)
-    places = lax.iota(position_dtype(layout.positions), layout.positions)
-    is_first = (places == 0).reshape(layout.with_middle((1,) * table.ndim, layout.sizes))
-    return jnp.where(lost & is_first, default_fill(table.dtype), table)
+    lost = full(layout.with_middle(layout.values, first), lost)
+    pads = jnp.array([*(0,) * table.ndim, *map(operator.sub, table.shape, lost.shape)], np.int64)
+    lost = node("Pad", lost, pads, shape=table.shape, dtype=lost.dtype)
+    return where(lost, default_fill(table.dtype), table)
 
 
 def _coordinates(

@@ -43,6 +43,10 @@ class RulePlugin(PrimitiveLeafPlugin):
             )
         for var, result in zip(eqn.outvars, traced.jaxpr.outvars, strict=True):
             ctx.bind_value_for_var(var, ctx.require_value_for_var(result))
+        # jax2onnx takes any symbol to equal any length, so it would cancel the reshapes from (B, T)
+        # to (B*T,) to (B*T, 1). A second reader prevents that, and is later removed as unused.
+        for value in graph.new_symbolic_reshapes(ctx.builder.graph):
+            ctx.builder.op("Identity", [value])
 
 
 class NodePlugin(PrimitiveLeafPlugin):

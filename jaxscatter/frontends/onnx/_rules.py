@@ -14,12 +14,13 @@ from jax.extend.core import JaxprEqn, Primitive
 
 from jaxscatter._dtypes import arithmetic_dtype, decode_fill, is_inexact, position_dtype
 from jaxscatter._layout import Indexing, Layout, Shape
-from jaxscatter._lowering import rewrites
-from jaxscatter._lowering.rules import unfused
+from jaxscatter._lowering import rewrites, unfused
+from jaxscatter._lowering.scatters import LONG_SUM, Scatter
 from jaxscatter._lowering.target import Target
 from jaxscatter._positions import resolve
 from jaxscatter._primitives.definitions import full, fused_p, gather_p, scatter_p
 from jaxscatter._primitives.duplicates import StableOrder
+from jaxscatter._primitives.product import Slopes
 from jaxscatter._primitives.shapes import fused_layout
 from jaxscatter._primitives.shortcuts import Shortcut, shortcut_p
 from jaxscatter._reductions import MAX, MIN, SUB, UPDATE, Reduction
@@ -36,13 +37,13 @@ _EXPORTED_DTYPES = (
 _resolve = jax.jit(resolve, static_argnums=(1, 2))
 
 
-class _Scatter(rewrites.Scatter):
+class _Scatter(Scatter):
     @property
     def is_long_sum(self) -> bool:
         """A symbolic batch makes no sum longer, so it is no reason for float64."""
         updates, positions = self.layout.updates, self.layout.positions
         known = isinstance(updates, int) and isinstance(positions, int)
-        return super().is_long_sum and (not known or updates >= rewrites.LONG_SUM * positions)
+        return super().is_long_sum and (not known or updates >= LONG_SUM * positions)
 
 
 def _gather(
@@ -75,14 +76,13 @@ def _scatter(
     layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
     if layout.is_empty:
         return table
-    indexing = indexing.replace(deterministic=False)  # the order of additions is the runtime's
     call = _Scatter(layout, indexing, reduction, table.dtype, _ONNX, include_self)
     table = (rewrites.choose(call) or _plain_scatter)(call, table, updates, indices)
     return operators.mark_lost(table, indices, layout, indexing) if mark else table
 
 
 def _plain_scatter(
-    call: rewrites.Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array
+    call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array
 ) -> jax.Array:
     """ONNX has no "sub". onnxruntime reduces no bools or 16-bit floats, and may overlook a NaN."""
     reduction, indexing = call.reduction, call.indexing.replace(unique=not call.may_collide)
@@ -109,7 +109,8 @@ def _fused(*arrays: jax.Array, **params: Any) -> jax.Array:
     layout, reduction = fused_layout(arrays, **params), params["reduction"] or UPDATE
     wide = _Scatter(layout, params["indexing"], reduction, params["dtype"], _ONNX).accumulator
     names = ("indexing", "term", "sides", "shape", "dtype", "reduction", "fill")
-    return unfused(*arrays, layout=layout, wide=wide, **{name: params[name] for name in names})
+    known = {name: params[name] for name in names}
+    return unfused.compose(*arrays, layout=layout, wide=wide, **known)
 
 
 def _shortcut(
@@ -121,9 +122,15 @@ def _shortcut(
     indexing: Indexing,
     **_: Any,
 ) -> list[jax.Array]:
+    count = Layout.of(indexing, table.shape, updates.shape, indices.shape).updates
+    if isinstance(shortcut, Slopes) and not isinstance(count, int):
+        raise NotImplementedError(
+            f"jaxscatter: the derivative of a product cannot be exported for {count} updates, "
+            "because its graph grows with their number. Give that axis a fixed length."
+        )
     if isinstance(shortcut, StableOrder):  # jax2onnx sorts only axes of a fixed length
         order = stable_order(full(updates.shape, indices[..., 0]), indexing.outer)
-        return [order.astype(position_dtype(updates.shape[indexing.outer]))]
+        return [order.astype(position_dtype(count))]
     return shortcut.compose(table, updates, indices, indexing)
 
 
@@ -145,12 +152,13 @@ def rule_for(eqn: JaxprEqn, constant_indices: np.ndarray | None) -> Callable[...
                 f"can have only these dtypes: {', '.join(_EXPORTED_DTYPES)}. Cast the data, or "
                 "handle the real and imaginary parts of complex data apart."
             )
-    params = dict(eqn.params)
+    # How a node runs, and in what order it adds, is the runtime's choice.
+    indexing = eqn.params["indexing"].replace(deterministic=False, implementation=None)
     if constant_indices is not None and eqn.primitive in (gather_p, scatter_p):
-        values = params["shape"] if eqn.primitive is gather_p else avals[1].shape
-        layout = Layout.of(params["indexing"], avals[0].shape, values, avals[-1].shape)
-        params["indexing"] = _with_proven_promises(constant_indices, layout, params["indexing"])
-    return partial(RULES[eqn.primitive], **params)
+        values = eqn.params["shape"] if eqn.primitive is gather_p else avals[1].shape
+        layout = Layout.of(indexing, avals[0].shape, values, avals[-1].shape)
+        indexing = _with_proven_promises(constant_indices, layout, indexing)
+    return partial(RULES[eqn.primitive], **eqn.params | {"indexing": indexing})
 
 
 def _with_proven_promises(indices: np.ndarray, layout: Layout, indexing: Indexing) -> Indexing:

@@ -15,10 +15,9 @@ from jax import lax
 
 from jaxscatter._dtypes import exact_quotient
 from jaxscatter._layout import Indexing, Shape
-from jaxscatter._ops import grouping, indices, messages
+from jaxscatter._ops import indices, messages
 from jaxscatter._primitives import duplicates, gather, product
 from jaxscatter.frontends.onnx._nodes import selected_as
-from jaxscatter.frontends.onnx._operators import mark_lost
 
 # While it traces, jax2onnx swaps much of `jax.numpy` for versions that differ in corners: its
 # `where` cannot be differentiated beside integers. This copy is made before that.
@@ -35,12 +34,15 @@ def _where(condition: Any, x: Any, y: Any) -> jax.Array:
         return jnp.where(condition, x, y).astype(dtype)
 
 
-def _broadcast_to(x: Any, shape: Shape) -> jax.Array:
-    """onnxruntime cannot expand bfloat16."""
+def _broadcast_to(x: Any, shape: Shape, **options: Any) -> jax.Array:
+    """onnxruntime cannot expand bfloat16, nor jax2onnx to a length that no array has yet."""
     x = jnp.asarray(x)
+    for size in shape:
+        if jax.export.is_symbolic_dim(size) and not str(size).isidentifier():
+            lax.iota(np.int32, size)
     if x.dtype != jnp.bfloat16 or x.shape == shape:
-        return jnp.broadcast_to(x, shape)
-    return jnp.broadcast_to(x.astype(np.float32), shape).astype(x.dtype)
+        return jnp.broadcast_to(x, shape, **options)
+    return jnp.broadcast_to(x.astype(np.float32), shape, **options).astype(x.dtype)
 
 
 def _divmod(x: jax.Array, divisor: Any) -> tuple[jax.Array, jax.Array]:
@@ -69,15 +71,11 @@ def _exponent(size: jax.Array) -> jax.Array:
 def _doubling_scan(combine: Callable[[Any, Any], Any], items: Any, reverse: bool, axis: int) -> Any:
     """`lax.associative_scan` in steps that each combine every item with one twice as far back."""
     length = jax.tree.leaves(items)[0].shape[axis]
-    if not isinstance(length, int):
-        raise NotImplementedError(
-            f"jaxscatter: the derivative of a product cannot be exported for {length} updates, "
-            "because its graph grows with their number. Give that axis a fixed length."
-        )
 
     def part(items: Any, start: int, stop: int) -> Any:
-        span = (length - stop, length - start) if reverse else (start, stop)
-        return jax.tree.map(lambda x: lax.slice_in_dim(x, *span, axis=axis), items)
+        if reverse:
+            start, stop = length - stop, length - start
+        return jax.tree.map(lambda x: lax.slice_in_dim(x, start, stop, axis=axis), items)
 
     def join(*parts: jax.Array) -> jax.Array:
         return lax.concatenate(parts[::-1] if reverse else parts, axis)
@@ -96,7 +94,6 @@ def stand_ins() -> list[tuple[ModuleType, str, Any]]:
     return [
         *((module, "jnp", _JNP) for module in ours if getattr(module, "jnp", None) is jax.numpy),
         (duplicates, "lax", _LAX),  # JAX's scan pads between elements
-        (grouping, "mark_lost", mark_lost),  # a reduction with two results
         (indices, "report_to_checkify", lambda *_: None),  # does nothing outside `checkify` anyway
         (messages, "_divided", exact_quotient),  # a linear solve
         (product, "_power_of_two", _power_of_two),  # bit casts, which need opset 26
