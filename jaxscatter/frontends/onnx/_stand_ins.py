@@ -39,7 +39,7 @@ def _broadcast_to(x: Any, shape: Shape, **options: Any) -> jax.Array:
     x = jnp.asarray(x)
     for size in shape:
         if jax.export.is_symbolic_dim(size) and not str(size).isidentifier():
-            lax.iota(np.int32, size)
+            lax.broadcasted_iota(np.int32, (size,), 0)
     if x.dtype != jnp.bfloat16 or x.shape == shape:
         return jnp.broadcast_to(x, shape, **options)
     return jnp.broadcast_to(x.astype(np.float32), shape, **options).astype(x.dtype)
