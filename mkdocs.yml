@@ -12,6 +12,9 @@ nav:
   - Guide:
       - Semantics: semantics.md
       - Explaining a call: explain.md
+      - Devices and sharding: devices.md
+      - Porting: porting.md
+      - ONNX: onnx.md
       - Sharp bits: sharp-bits.md
       - Performance: performance.md
   - Notebooks:

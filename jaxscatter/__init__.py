@@ -15,6 +15,8 @@ tuples (`scatter_nd`, `gather_nd`). `gather_reduce` gathers, weighs and reduces 
     indices_are_sorted, unique_indices: promises that may speed a call up. No derivative needs them.
     deterministic: whether every run must give the same bits on a GPU, as it does on the CPU.
     implementation: "xla" for plain StableHLO, "native" for the CPU kernel, or None for the faster.
+        "gpu" is StableHLO with algorithms that spare a GPU's atomics.
+    out_sharding: the sharding of the result, on a mesh with explicit axes.
 
 Examples:
   >>> js.scatter_add(jnp.zeros(3), [0, 2, 7], 1.0, mode="drop")

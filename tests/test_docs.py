@@ -39,7 +39,8 @@ def test_manual():
 
 def test_every_python_block_is_run():
     """`test_manual` would pass over a block that is not written as a session."""
-    assert [page.name for page in PAGES if re.search(r"```(py|python)\n", page.read_text())] == []
+    unrun = [page.name for page in PAGES if re.search(r"```(py|python)\n", page.read_text())]
+    assert unrun == ["onnx.md"]  # which needs extras, so `test_onnx_export` runs it
 
 
 def test_site(tmp_path):

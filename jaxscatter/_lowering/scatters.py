@@ -36,8 +36,9 @@ class Scatter:
 
     @property
     def is_long_sum(self) -> bool:
-        layout = self.layout
-        long = not layout.is_static or layout.updates >= LONG_SUM * layout.positions
+        updates, positions = self.layout.updates, self.layout.positions
+        known = isinstance(updates, int) and isinstance(positions, int)
+        long = not known or updates >= LONG_SUM * positions
         return long and self.reduction.sums and self.may_collide
 
     @property

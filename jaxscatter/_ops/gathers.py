@@ -30,7 +30,7 @@ def gather_elements(
       fill_value: what an index out of range reads. By default NaN for floats, the minimum for
         signed integers, the maximum for unsigned ones and `True` for bool.
       **options: `mode`, `wrap_negative_indices`, `indices_are_sorted`, `unique_indices`,
-        `deterministic` and `implementation`. See `help(jaxscatter)`.
+        `deterministic`, `implementation` and `out_sharding`. See `help(jaxscatter)`.
 
     Returns:
       An array with the shape of `indices` and the dtype of `data`.

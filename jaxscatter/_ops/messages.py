@@ -57,7 +57,8 @@ def gather_reduce(
       fill_value: the result for an empty segment. By default that of `segment_sum`, `segment_mean`,
         `segment_min` or `segment_max`.
       **options: `mode` (by default "drop"), which applies to both ends; `indices_are_sorted` and
-        `unique_indices`, which describe `segment_ids`; `deterministic` and `implementation`.
+        `unique_indices`, which describe `segment_ids`; `deterministic`, `implementation` and
+        `out_sharding`.
 
     Returns:
       An array of shape `(num_segments, *data.shape[1:])` with the dtype of `data`. The mean of

@@ -33,7 +33,7 @@ def scatter_elements(
       reduction: "update" (the last duplicate wins), "add", "sub", "mul", "mean", "min" or "max".
       include_self: if false, a position that receives updates ignores its old value.
       **options: `mode`, `wrap_negative_indices`, `indices_are_sorted`, `unique_indices`,
-        `deterministic` and `implementation`. See `help(jaxscatter)`.
+        `deterministic`, `implementation` and `out_sharding`. See `help(jaxscatter)`.
 
     Returns:
       An array with the shape and dtype of `data`.

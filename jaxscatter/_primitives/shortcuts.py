@@ -16,7 +16,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from jaxscatter._dtypes import extreme, position_dtype
+from jaxscatter._dtypes import extreme, is_inexact, position_dtype
 from jaxscatter._layout import Indexing, Layout, Side
 from jaxscatter._meshes import spans_devices, with_result_type
 from jaxscatter._positions import ordinals
@@ -140,7 +140,11 @@ def _shape_rule(
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
     varied = tuple(map(ad.instantiate_zeros, tangents[:2]))
-    return params["shortcut"].jvp(primals, varied, params["indexing"])
+    results, tangents = params["shortcut"].jvp(primals, varied, params["indexing"])
+    return results, [
+        tangent if is_inexact(x.dtype) else ad.Zero(jax.typeof(x).to_tangent_aval())
+        for x, tangent in zip(results, tangents, strict=True)
+    ]
 
 
 shortcut_p = define("jaxscatter_shortcut", _shape_rule)

@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jaxscatter._dtypes import arithmetic_dtype, decode_fill, is_inexact, position_dtype
 from jaxscatter._layout import Indexing, Layout, Shape
 from jaxscatter._lowering import rewrites, unfused
-from jaxscatter._lowering.scatters import LONG_SUM, Scatter
+from jaxscatter._lowering.scatters import Scatter
 from jaxscatter._lowering.target import Target
 from jaxscatter._positions import resolve
 from jaxscatter._primitives.definitions import full, fused_p, gather_p, scatter_p
@@ -35,15 +35,6 @@ _EXPORTED_DTYPES = (
     *("bfloat16", "float16", "float32", "float64"),
 )
 _resolve = jax.jit(resolve, static_argnums=(1, 2))
-
-
-class _Scatter(Scatter):
-    @property
-    def is_long_sum(self) -> bool:
-        """A symbolic batch makes no sum longer, so it is no reason for float64."""
-        updates, positions = self.layout.updates, self.layout.positions
-        known = isinstance(updates, int) and isinstance(positions, int)
-        return super().is_long_sum and (not known or updates >= LONG_SUM * positions)
 
 
 def _gather(
@@ -76,7 +67,7 @@ def _scatter(
     layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
     if layout.is_empty:
         return table
-    call = _Scatter(layout, indexing, reduction, table.dtype, _ONNX, include_self)
+    call = Scatter(layout, indexing, reduction, table.dtype, _ONNX, include_self)
     table = (rewrites.choose(call) or _plain_scatter)(call, table, updates, indices)
     return operators.mark_lost(table, indices, layout, indexing) if mark else table
 
@@ -107,7 +98,7 @@ def _plain_scatter(
 
 def _fused(*arrays: jax.Array, **params: Any) -> jax.Array:
     layout, reduction = fused_layout(arrays, **params), params["reduction"] or UPDATE
-    wide = _Scatter(layout, params["indexing"], reduction, params["dtype"], _ONNX).accumulator
+    wide = Scatter(layout, params["indexing"], reduction, params["dtype"], _ONNX).accumulator
     names = ("indexing", "term", "sides", "shape", "dtype", "reduction", "fill")
     known = {name: params[name] for name in names}
     return unfused.compose(*arrays, layout=layout, wide=wide, **known)
