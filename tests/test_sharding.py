@@ -28,7 +28,7 @@ from tests.support import (
     uses_kernel,
 )
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.shared]
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 KINDS = (AUTO, EXPLICIT)

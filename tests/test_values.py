@@ -15,6 +15,8 @@ from tests import reference
 from tests.problems import DTYPES, FORMS, Problem, allows
 from tests.support import IMPLEMENTATIONS, REDUCTIONS, assert_close, on_both
 
+pytestmark = pytest.mark.shared
+
 OPERATIONS = ("gather", *REDUCTIONS)
 
 
