@@ -64,10 +64,11 @@ def jax_recipes(ids: jax.Array, length: int) -> Recipes:
 
 
 def torch_recipes(ids: torch.Tensor, length: int, by_rows: bool) -> Recipes:
-    starts = {"sum": 0, "prod": 1, "max": -torch.inf, "min": 2**31 - 1, "update": 0}
+    starts = {"sum": 0, "prod": 1, "max": -torch.inf, "min": torch.inf, "update": 0}
 
     def reduce(x: torch.Tensor, name: str) -> torch.Tensor:
-        table, expanded = x.new_full((length, x.shape[1]), starts[name]), ids[:, None].expand_as(x)
+        start = starts[name] if x.is_floating_point() else 2**31 - 1  # the positions of `argmax`
+        table, expanded = x.new_full((length, x.shape[1]), start), ids[:, None].expand_as(x)
         if name == "update":
             return table.index_copy_(0, ids, x) if by_rows else table.scatter_(0, expanded, x)
         if name == "sum" and by_rows:

@@ -11,9 +11,9 @@ from absl.testing import parameterized
 import jaxscatter as js
 from tests import fake_xla, reference
 from tests.support import assert_close, assert_trees_close, on_both
+from tests.test_segments import NAMES, SMOOTH, segment
 
 pytestmark = pytest.mark.shared
-from tests.test_segments import NAMES, SMOOTH, segment
 
 
 class BuildingTest(parameterized.TestCase):
