@@ -89,10 +89,8 @@ def main(_: Sequence[str]) -> None:
         f"{machine}, jax {jax.__version__}, torch {torch.__version__}, "
         f"numpy {np.__version__}, seed {seed}"
     )
-    head = (
-        f"{setting}. Memory is read at {read / 1e9:.0f} GB/s, and new pages are written at "
-        f"{write / 1e9:.0f} GB/s.\n\n{report.summary(groups)}"
-    )
+    pages = "" if harness.ON_GPU else f", and new pages are written at {write / 1e9:.0f} GB/s"
+    head = f"{setting}. Memory is read at {read / 1e9:.0f} GB/s{pages}.\n\n{report.summary(groups)}"
     output = pathlib.Path(_OUTPUT.value)
     output.mkdir(parents=True, exist_ok=True)
     (output / "results.md").write_text(f"{head}\nTimes are in ms.\n\n{report.cases(results)}")

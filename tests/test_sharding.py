@@ -242,6 +242,33 @@ class ValuesTest(parameterized.TestCase):
             actual = curvature(placed(mesh, x, "y", "x"), placed(mesh, ids, "x"))
         assert_close(actual, expected, 1e-4)
 
+    @parameterized.parameters(*MAIN)
+    def test_only_the_indices_are_on_the_mesh(self, name):
+        call, mesh = CALLS[name], cpu_mesh((4,), EXPLICIT)
+        pairs = zip(call.arguments(), call.axes, strict=True)
+        arguments = [
+            x if x.dtype == np.float32 else placed(mesh, x, *map({"e": "x"}.get, axes))
+            for x, axes in pairs
+        ]
+        with jax.set_mesh(mesh):
+            results = jax.eval_shape(call.with_gradients, *arguments)
+        self.assertEqual(
+            *(
+                [x.shape for x in jax.tree.leaves(y)]
+                for y in (results, jax.eval_shape(call.with_gradients, *call.arguments()))
+            )
+        )
+
+    @parameterized.parameters("min", "max", "argmax")
+    def test_an_export_keeps_nan_on_sharded_arguments(self, name):
+        mesh, ids = cpu_mesh((4,), AUTO), np.arange(16, dtype=np.int32) % 4
+        x = np.where(np.arange(16) % 5, 1, np.nan).astype(np.float32)
+        function = jax.jit(partial(getattr(js, f"segment_{name}"), num_segments=4))
+        call = jax.jit(jax.export.export(function, platforms=["cpu"])(x, ids).call)
+        assert_close(
+            call(placed(mesh, x, "x"), placed(mesh, ids, "x")), reference.segments(name, x, ids, 4)
+        )
+
     def test_segments_on_a_mesh(self):
         mesh, (x, ids) = cpu_mesh((4,), EXPLICIT), CALLS["segment_sum"].arguments(padded=True)
         expected = reference.segments("sum", x[0], ids, SIZES["n"])

@@ -59,7 +59,7 @@ def choose_mergeable(call: Scatter) -> Rewrite | None:
         return _integer_mean if kind(call.dtype) == "integer" else _mean
     if call.accumulator != call.dtype:
         return _widened
-    shared = call.target.devices > 1 and call.layout.updates != 1
+    shared = (call.target.devices > 1 or call.target.exported) and call.layout.updates != 1
     return keys.scatter if shared and keys.apply_to(call.reduction, call.dtype) else None
 
 

@@ -66,9 +66,12 @@ def _lower_native(ctx: Any, function: Callable[..., Any], values: Sequence[Any])
 
 
 def _place(ctx: Any, layout: Layout, sides: tuple[Side, ...], result: Side) -> Placement | None:
-    """How the call is split, if it is on an explicit mesh."""
+    """How the call is split, if it is on an explicit mesh.
+
+    XLA cannot refine symbolic shapes inside `shard_map`, so those calls are left to it.
+    """
     mesh = ctx.avals_out[0].sharding.mesh
-    if layout.is_empty or shard_count(mesh, mesh.explicit_axes) == 1:
+    if layout.is_empty or not layout.is_static or shard_count(mesh, mesh.explicit_axes) == 1:
         return None
     place = Placement.of(layout, sides, ctx.avals_in, (result, ctx.avals_out[0]))
     # Beside automatic axes no kernel can run, and XLA partitions better outside `shard_map`.

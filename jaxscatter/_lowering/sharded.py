@@ -158,7 +158,7 @@ def _meet_all(
     ring = place.ring("table")
     length = shard_count(place.mesh, ring)
     onward = [(n, (n + 1) % length) for n in range(length)]
-    table_moves = layout.is_static and math.prod(table.shape) <= math.prod(values.shape)
+    table_moves = math.prod(table.shape) <= math.prod(values.shape)
 
     def step(_: Any, state: Any) -> Any:
         (table, corner), (values, coordinates) = state

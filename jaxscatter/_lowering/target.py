@@ -36,6 +36,7 @@ class Target:
       reason: why it gets that implementation, as a clause that can follow "because".
       has_float64: whether every platform that the program is for has it in hardware.
       devices: how many XLA may spread it over.
+      exported: whether it is for an artifact, which may yet be called on sharded arrays.
       loses_tables: whether XLA may drop a table's old values when it splits a scatter, as old
         versions do on a mesh of several axes if the arguments' shardings conflict.
     """
@@ -45,6 +46,7 @@ class Target:
     reason: str
     has_float64: bool = True
     devices: int = 1
+    exported: bool = False
     loses_tables: bool = False
 
     @property
@@ -88,7 +90,8 @@ def for_shards(ctx: Any, indexing: Indexing) -> Target:
 def _choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any) -> Target:
     devices, mesh = _devices(ctx.module_context), ctx.avals_out[0].sharding.mesh
     loses_tables = OLD_XLA and devices >= 4 and devices not in mesh.shape.values()
-    machine = "tpu" not in ctx.module_context.platforms, devices, loses_tables
+    exported = ctx.module_context.lowering_parameters.for_export
+    machine = "tpu" not in ctx.module_context.platforms, devices, exported, loses_tables
     if indexing.implementation in ("xla", "gpu"):
         return Target(
             False, False, f'implementation="{indexing.implementation}" asks for it', *machine

@@ -160,7 +160,8 @@ class _Probabilities(Differentiated):
 
     def with_tangent(self, grouping: Grouping, data: jax.Array, tangent: jax.Array) -> Pair:
         # In terms of the result, which spares a pass and every exponential.
-        p, tangent = self.of(grouping, widen(data)), widen(tangent)
+        p = self.of(grouping, widen(data))
+        tangent = sharded_like(jax.typeof(p), widen(tangent))
         grouping = dataclasses.replace(grouping, strict=False)
         mean = grouping.reduce_term(lax.mul, ("values", p), ("values", tangent), dtype=p.dtype)
         shared = grouping.map_term(
