@@ -317,6 +317,23 @@ def test_every_length_may_be_symbolic(mode):
     )
 
 
+@pytest.mark.parametrize("shape", [(2, 0), (0, 3)])
+def test_an_empty_table_and_tuples_of_no_coordinates(shape):
+    data = floats(*shape)
+    check(js.scatter_nd, data, np.zeros((2, 0), "i"), floats(2, *shape), expected=data)
+
+
+def test_a_symbolic_length_may_be_zero():
+    def calls(data, ids):
+        read = js.gather_slices(data, ids, axis=1)
+        return read, js.scatter_slices(data, ids, read, 1), js.segment_mean(read, ids, 3, axis=1)
+
+    data = floats(2, 3)
+    actual = run(export(calls, data, IDS, symbols={7: "E"}), data, IDS[:0])
+    for own, expected in zip(actual, (data[:, :0], data, 0 * data), strict=True):
+        assert_close(own, expected)
+
+
 def test_edges_along_two_symbolic_axes():
     arguments = floats(4, 5), SOURCES[:6].reshape(2, 3), IDS[:6].reshape(2, 3)
     check(

@@ -1,12 +1,14 @@
-"""What the graph that jax2onnx has built so far says about a value."""
+"""What the graph that jax2onnx has built so far says about a value, and repairs to it."""
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 _SEEN = "jaxscatter_seen"
+_BROADCAST = "bcast_reshape_out"
 _KEEP_ORDER = ("Expand", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
@@ -27,13 +29,29 @@ def constant(value: ir.Value) -> np.ndarray | None:
     return tensor.numpy().reshape(shape) if tensor.size == np.prod(shape) else None
 
 
-def new_symbolic_reshapes(graph: ir.Graph) -> list[ir.Value]:
-    """The results of the reshapes of symbolic shapes that were added since the last call."""
+def new_reshapes(graph: ir.Graph) -> list[ir.Node]:
+    """The reshapes that were added since the last call."""
     added = list(itertools.takewhile(lambda node: _SEEN not in node.meta, reversed(graph)))
     for node in added:
         node.meta[_SEEN] = True
-    results = [node.outputs[0] for node in added if node.op_type == "Reshape"]
-    return [value for value in results if value.shape is None or not value.shape.is_static()]
+    return [node for node in added if node.op_type == "Reshape"]
+
+
+def allow_zero(reshape: ir.Node) -> None:
+    """If jax2onnx reshapes to broadcast, it lets a length of 0 mean "as in the input"."""
+    if _BROADCAST in (reshape.outputs[0].name or ""):
+        reshape.attributes["allowzero"] = ir.AttrInt64("allowzero", 1)
+
+
+def pin(reshape: ir.Node, builder: Any) -> None:
+    """jax2onnx takes any symbol to equal any length, and then cancels reshapes that it must not.
+
+    An example is (B, T) to (B*T,) to (B*T, 1). A second reader prevents that, and is later removed
+    as unused.
+    """
+    (result,) = reshape.outputs
+    if result.shape is None or not result.shape.is_static():
+        builder.op("Identity", [result])
 
 
 def _sources(value: ir.Value) -> Iterator[ir.Value]:

@@ -22,7 +22,7 @@ from jaxscatter.frontends.onnx._nodes import node_p
 from jaxscatter.frontends.onnx._rules import RULES, rule_for
 from jaxscatter.frontends.onnx._stand_ins import stand_ins
 
-_OLDEST_OPSET = 13
+_OLDEST_OPSET, _ALLOW_ZERO_OPSET = 13, 14
 # jax2onnx remembers constants by `id()`. If a jaxpr died first, its ids could pass to variables.
 _KEPT_ALIVE: weakref.WeakKeyDictionary[Any, list[ClosedJaxpr]] = weakref.WeakKeyDictionary()
 
@@ -43,10 +43,10 @@ class RulePlugin(PrimitiveLeafPlugin):
             )
         for var, result in zip(eqn.outvars, traced.jaxpr.outvars, strict=True):
             ctx.bind_value_for_var(var, ctx.require_value_for_var(result))
-        # jax2onnx takes any symbol to equal any length, so it would cancel the reshapes from (B, T)
-        # to (B*T,) to (B*T, 1). A second reader prevents that, and is later removed as unused.
-        for value in graph.new_symbolic_reshapes(ctx.builder.graph):
-            ctx.builder.op("Identity", [value])
+        for reshape in graph.new_reshapes(ctx.builder.graph):
+            graph.pin(reshape, ctx.builder)
+            if ctx.opset >= _ALLOW_ZERO_OPSET:
+                graph.allow_zero(reshape)
 
 
 class NodePlugin(PrimitiveLeafPlugin):
