@@ -142,6 +142,18 @@ def test_narrow_means_do_not_overflow():
     assert_close(ours.segment_csr(np.int8([-128, -127, -128]), [0, 3], reduce="mean"), [-127])
 
 
+@pytest.mark.parametrize(("dtype", "fill"), [("i1", -128), ("u2", 65535), ("i4", -(2**31))])
+def test_an_integer_mean_shows_a_lost_entry(dtype, fill):
+    src, out = np.array([2, 4, 9], dtype), np.zeros(2, dtype)
+
+    def means(index):
+        alone = ours.segment_coo(src, index, dim_size=2, reduce="mean")
+        return alone, ours.scatter_mean(src, index, out=out)
+
+    for mean in jax.jit(means)(np.array([1, 1, 5])):
+        assert mean.tolist() == [fill, 3]
+
+
 def test_padding():
     def run(index, **options):
         return ours.scatter_max([[1.0, 9.0, 2.0]] * 2, index, dim_size=2, **options)

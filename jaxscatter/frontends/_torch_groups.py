@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxscatter as js
-from jaxscatter._dtypes import INT32_MAX, exact_quotient, is_inexact, widen
+from jaxscatter._dtypes import INT32_MAX, default_fill, exact_quotient, is_inexact, widen
 from jaxscatter._layout import Shape
 from jaxscatter._ops.forms import as_length
 from jaxscatter._ops.indices import as_indices, check_limits, value_range
@@ -84,9 +84,13 @@ class Groups:
             # Widened, so that neither the sum nor the count overflows a narrow dtype.
             wide = jnp.asarray(self.out, int if self.out.itemsize < 4 and not inexact else None)
             total = self.index.scatter(widen(wide), self.src, "add")
-            count = jnp.broadcast_to(jnp.maximum(self.count(), 1).astype(total.dtype), total.shape)
-            whole = jax.lax.div if toward_zero else jnp.floor_divide
-            return (exact_quotient if inexact else whole)(total, count).astype(self.out.dtype)
+            count, dtype = self.count(), self.out.dtype
+            divisor = jnp.broadcast_to(jnp.maximum(count, 1).astype(total.dtype), total.shape)
+            if inexact:
+                return exact_quotient(total, divisor).astype(dtype)
+            mean = (jax.lax.div if toward_zero else jnp.floor_divide)(total, divisor).astype(dtype)
+            # Narrowing turns strict mode's mark into 0, but the count has one too.
+            return mean if total.dtype == dtype else jnp.where(count < 0, default_fill(dtype), mean)
         if inexact and self.has_rows:
             return self.statistic(js.segment_mean)
         mean = self.reduce("mean")
@@ -94,7 +98,7 @@ class Groups:
             return mean
         # ~x is -x - 1, so this rounds up, and cannot overflow as -x can.
         rounded_up = ~dataclasses.replace(self, src=~self.src).reduce("mean")
-        return jnp.where(mean < 0, rounded_up, mean)
+        return jnp.where((mean < 0) & (rounded_up <= 0), rounded_up, mean)  # keeps a strict mark
 
     def extreme(self, reduction: ReductionName) -> tuple[jax.Array, jax.Array]:
         """The minima or maxima, and where each first occurs, or else the length of `src`."""
