@@ -154,6 +154,17 @@ def test_an_integer_mean_shows_a_lost_entry(dtype, fill):
         assert mean.tolist() == [fill, 3]
 
 
+def test_an_empty_logsumexp_from_minus_infinity_has_no_slope():
+    def total(src, out):
+        return ours.scatter_logsumexp(src, [0, 0], out=out)
+
+    arguments = jnp.zeros(2), jnp.full(2, -jnp.inf)
+    assert_close(total(*arguments), [np.log(2), -np.inf])
+    for jacobian in jax.jacfwd, jax.jacrev:
+        slopes = jax.jit(jacobian(total, (0, 1)))(*arguments)
+        assert_close(np.hstack(slopes), [[0.5, 0.5, 0, 0], [0, 0, 0, 0]])
+
+
 def test_padding():
     def run(index, **options):
         return ours.scatter_max([[1.0, 9.0, 2.0]] * 2, index, dim_size=2, **options)

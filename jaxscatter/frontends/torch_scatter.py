@@ -235,7 +235,9 @@ def scatter_logsumexp(
     if groups.out is None:
         return groups.statistic(js.segment_logsumexp, fill_value=0)
     result = groups.statistic(js.segment_logsumexp)
-    return jnp.logaddexp(jnp.asarray(groups.out, result.dtype), result)
+    start = jnp.asarray(groups.out, result.dtype)
+    nothing = (start == -jnp.inf) & (result == -jnp.inf)  # where the slopes of logaddexp are NaN
+    return jnp.where(nothing, -jnp.inf, jnp.logaddexp(jnp.where(nothing, 0, start), result))
 
 
 def scatter_softmax(
