@@ -135,7 +135,7 @@ def test_tensor_scatter_moves_whole_rows():
 @pytest.mark.parametrize(
     ("update", "starts", "axis", "error", "message"),
     [
-        ((2, 2, 3), [3, 0], 1, IndexError, "holds 4"),
+        ((2, 2, 3), [3, 0], 1, IndexError, r"write_indices holds 3 for sample 0, .* \[0, 2\]"),
         ((2, 2, 3), [-1, 0], 1, IndexError, "holds -1"),
         ((2, 2, 3), [0], 1, ValueError, "one index for each sample"),
         ((2, 2, 3), [0.0, 1.0], 1, TypeError, "write_indices must be integers"),

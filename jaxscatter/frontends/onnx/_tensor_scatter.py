@@ -37,7 +37,9 @@ def tensor_scatter(
             f"{_NAME}: write_indices has shape {starts.shape}, but must be {cache.shape[:1]}: one "
             "index for each sample of past_cache."
         )
-    # Concrete indices stay on the host, where they are exact and their range is checked.
+    if mode == "linear" and count and not is_traced(starts):
+        _check_room(np.asarray(starts), count, cache.shape[axis])
+    # Concrete indices stay on the host, where they are exact.
     xp: Any = jnp if is_traced(starts) else np
     starts = xp.asarray(starts).astype(int).reshape(cache.shape[0], *(1,) * axis)
     steps = xp.arange(count, dtype=starts.dtype).reshape(*(1,) * axis, count)
@@ -53,6 +55,16 @@ def tensor_scatter(
         wrap_negative_indices=False,
         unique_indices=True,
     )
+
+
+def _check_room(starts: np.ndarray, count: int, length: int) -> None:
+    for sample, start in enumerate(starts.tolist()):
+        if not 0 <= start <= length - count:
+            raise IndexError(
+                f"{_NAME}: write_indices holds {start} for sample {sample}, but must be in "
+                f"[0, {length - count}] for an update of length {count} to fit in a cache of "
+                f'length {length}. A node with mode="circular" wraps around.'
+            )
 
 
 def _sequence_axis(cache: tuple[int, ...], update: tuple[int, ...], axis: int) -> int:
