@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxscatter as js
+from jaxscatter.frontends import torch_scatter
 from tests import reference
 from tests.support import lowered_text, output_of, start_python, uses_kernel
 
@@ -319,6 +320,13 @@ def test_a_refused_index_is_explained(function, arguments):
     shown = js.explain(function, *arguments)
     assert f"raises IndexError: {refusal.value}" in words(shown)
     assert [row["fate"] for row in printed_rows(shown)] == ["dropped"]
+
+
+def test_a_refusal_that_cannot_be_shown_is_raised():
+    with pytest.raises(IndexError, match="scatter_sum: index holds -1"):
+        js.explain(torch_scatter.scatter_sum, [1.0, 2.0], [0, -1])  # infers dim_size
+    with pytest.raises(IndexError, match="out of bounds"):
+        js.explain(lambda ids: js.gather([1.0], np.arange(2)[ids]), np.array([5]))
 
 
 def test_the_strict_mark_shows_under_jit():

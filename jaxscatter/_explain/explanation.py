@@ -119,9 +119,13 @@ def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Progra
     try:
         return Program.trace(lambda: function(*args, **kwargs)), []
     except IndexError as error:
-        refusal = f"This call raises IndexError: {error}"
+        refused = error
+    refusal = f"This call raises IndexError: {refused}"
     if not selection.is_public(function):
-        program = Program.with_traced_indices(function, args, kwargs)
+        try:
+            program = Program.with_traced_indices(function, args, kwargs)
+        except Exception:  # it needs concrete indices, and the caller never asked to trace them
+            raise refused from None
         return program, [refusal, "It is shown as it runs under jit, where it cannot raise."]
     # By name, since `mode` can be positional in the functions that mirror `jax.ops`.
     named = dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs
