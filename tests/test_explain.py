@@ -373,6 +373,8 @@ def test_text_stays_text():
     root = ElementTree.fromstring(js.explain(function, [1.0]).svg())
     assert not list(root.iter(f"{SVG}script"))
     assert next(root.iter(f"{SVG}text")).text.startswith(function.__name__[:-1])
+    function.__name__ = "\x1b[2Jred"
+    assert repr(js.explain(function, [1.0])).startswith(" [2Jred: a gather")
 
 
 def test_errors():

@@ -31,7 +31,7 @@ class Explanation:
             args, kwargs = (*function.args, *args), function.keywords | kwargs
             function = function.func
         _check(function, args, kwargs)
-        name = getattr(function, "__name__", type(function).__name__)
+        name = wording.printable(str(getattr(function, "__name__", type(function).__name__)))
         program, remarks = _trace(function, args, kwargs)
 
         if selection.is_public(function):

@@ -5,6 +5,8 @@ import textwrap
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from jaxscatter._explain.wording import printable
+
 PAGE_WIDTH, MARGIN = 720, 16
 CHARACTER_WIDTH = 7  # generous, since the reader's font is unknown
 INK = "currentColor"
@@ -41,8 +43,7 @@ def _attribute(value: Any) -> str:
 
 
 def escaped(words: str) -> str:
-    """XML has no way at all to write most control characters."""
-    return html.escape("".join(x if x.isprintable() else " " for x in words), quote=False)
+    return html.escape(printable(words), quote=False)
 
 
 def text(words: str, x: float, y: float, **attributes: Any) -> str:

@@ -32,6 +32,11 @@ def nouns(route: Route, end: int = 0) -> Nouns:
     return Nouns("read" if route.reads else "update", "update", "index", "position")
 
 
+def printable(words: str) -> str:
+    """A terminal obeys control characters, and XML has no way at all to write most of them."""
+    return "".join(x if x.isprintable() else " " for x in words)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
