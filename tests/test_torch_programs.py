@@ -72,6 +72,10 @@ def test_concrete_broadcast_takes_the_row_path_in_xla_too(call, module):
     assert most_indices(lambda src: call(src, expanded), SRC, platform="cuda") == INDEX.size
 
 
+def test_a_mean_of_integers_does_not_overflow():
+    assert torch.index_reduce(np.uint8([200]), 0, [0], np.uint8([100]), "mean").tolist() == [150]
+
+
 def test_front_end_adds_nothing_to_the_program():
     def front_end(src, index):
         return torch.index_add(table(src), 1, index, src)
