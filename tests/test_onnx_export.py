@@ -334,6 +334,18 @@ def test_a_symbolic_length_may_be_zero():
         assert_close(own, expected)
 
 
+def test_a_result_broadcasts_to_a_symbolic_batch():
+    def calls(data, ids, batch):
+        sums = js.segment_sum(data, ids, 4)
+        overwrite = jax.vmap(partial(js.scatter_slices, sums, ids, mode="drop"))
+        return jnp.broadcast_to(sums, (batch.shape[0], 4)), overwrite(batch)
+
+    data, batch = floats(7), floats(3, 7)
+    sums = reference.segments("sum", data, IDS, 4)
+    expected = [sums] * 3, [reference.scatter("slices", sums, IDS, x, mode="drop") for x in batch]
+    check(calls, data, IDS, batch, expected=expected, symbols={3: "B"})
+
+
 def test_edges_along_two_symbolic_axes():
     arguments = floats(4, 5), SOURCES[:6].reshape(2, 3), IDS[:6].reshape(2, 3)
     check(

@@ -7,8 +7,9 @@ import weakref
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr, JaxprEqn, Literal
 from jax2onnx.converter.lowering_dispatch import lower_jaxpr_with_plugins
+from jax2onnx.plugins._loop_extent_meta import AXIS0_OVERRIDE_META_KEY as _HINT
 from jax2onnx.plugins._patching import AssignSpec
 from jax2onnx.plugins.plugin_system import (
     PLUGIN_REGISTRY,
@@ -38,15 +39,35 @@ class RulePlugin(PrimitiveLeafPlugin):
             ctx.bind_captured_arrays(traced.jaxpr.constvars, traced.consts)
             for var, value in zip(traced.jaxpr.invars, inputs, strict=True):
                 ctx.bind_value_for_var(var, value)
-            lower_jaxpr_with_plugins(
-                ctx=ctx, jaxpr=traced.jaxpr, registry=PLUGIN_REGISTRY, source="jaxscatter"
-            )
+            for step in traced.jaxpr.eqns:
+                _lower_step(ctx, traced.jaxpr.replace(eqns=[step], outvars=step.outvars))
         for var, result in zip(eqn.outvars, traced.jaxpr.outvars, strict=True):
             ctx.bind_value_for_var(var, ctx.require_value_for_var(result))
         for reshape in graph.new_reshapes(ctx.builder.graph):
             graph.pin(reshape, ctx.builder)
             if ctx.opset >= _ALLOW_ZERO_OPSET:
                 graph.allow_zero(reshape)
+
+
+def _lower_step(ctx: Any, jaxpr: Jaxpr) -> None:
+    """Lowers one equation, which neither sees nor leaves a hint of the first axis's length.
+
+    jax2onnx notes that length on the result of a slice or a concatenation, and then puts it in
+    place of a symbolic one: (4, 2) broadcast to (B, 4, 2) would become (4, 4, 2).
+    """
+
+    def values(atoms: Any) -> list[Any]:
+        variables = (atom for atom in atoms if not isinstance(atom, Literal | DropVar))
+        return list(map(ctx.require_value_for_var, variables))
+
+    (step,) = jaxpr.eqns
+    hinted = [value for value in values(step.invars) if _HINT in value.meta]
+    hints = [(value, value.meta.pop(_HINT)) for value in dict.fromkeys(hinted)]
+    lower_jaxpr_with_plugins(ctx=ctx, jaxpr=jaxpr, registry=PLUGIN_REGISTRY, source="jaxscatter")
+    for value in values(step.outvars):
+        value.meta.pop(_HINT, None)
+    for value, hint in hints:  # the caller's own, which its loops may rely on
+        value.meta[_HINT] = hint
 
 
 class NodePlugin(PrimitiveLeafPlugin):
