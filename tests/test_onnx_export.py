@@ -346,6 +346,13 @@ def test_a_result_broadcasts_to_a_symbolic_batch():
     check(calls, data, IDS, batch, expected=expected, symbols={3: "B"})
 
 
+def test_a_symbolic_batch_of_symbolic_rows():
+    data = floats(3, 7, 2)
+    sums = jax.vmap(partial(js.segment_sum, num_segments=4), (0, None))
+    expected = np.stack([reference.segments("sum", x, IDS, 4) for x in data])
+    check(sums, data, IDS, expected=expected, symbols={3: "B", 2: "F"})
+
+
 def test_edges_along_two_symbolic_axes():
     arguments = floats(4, 5), SOURCES[:6].reshape(2, 3), IDS[:6].reshape(2, 3)
     check(

@@ -3,14 +3,17 @@
 A rule from `_rules` is traced, and jax2onnx converts its equations like any others.
 """
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, DropVar, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, DropVar, JaxprEqn, Literal
 from jax2onnx.converter.lowering_dispatch import lower_jaxpr_with_plugins
 from jax2onnx.plugins._loop_extent_meta import AXIS0_OVERRIDE_META_KEY as _HINT
 from jax2onnx.plugins._patching import AssignSpec
+from jax2onnx.plugins.jax.lax.broadcast_in_dim import BroadcastInDimPlugin
 from jax2onnx.plugins.plugin_system import (
     PLUGIN_REGISTRY,
     PrimitiveLeafPlugin,
@@ -40,7 +43,11 @@ class RulePlugin(PrimitiveLeafPlugin):
             for var, value in zip(traced.jaxpr.invars, inputs, strict=True):
                 ctx.bind_value_for_var(var, value)
             for step in traced.jaxpr.eqns:
-                _lower_step(ctx, traced.jaxpr.replace(eqns=[step], outvars=step.outvars))
+                jaxpr = traced.jaxpr.replace(eqns=[step], outvars=step.outvars)
+                with _without_hints(ctx, step):
+                    lower_jaxpr_with_plugins(
+                        ctx=ctx, jaxpr=jaxpr, registry=PLUGIN_REGISTRY, source="jaxscatter"
+                    )
         for var, result in zip(eqn.outvars, traced.jaxpr.outvars, strict=True):
             ctx.bind_value_for_var(var, ctx.require_value_for_var(result))
         for reshape in graph.new_reshapes(ctx.builder.graph):
@@ -49,25 +56,33 @@ class RulePlugin(PrimitiveLeafPlugin):
                 graph.allow_zero(reshape)
 
 
-def _lower_step(ctx: Any, jaxpr: Jaxpr) -> None:
-    """Lowers one equation, which neither sees nor leaves a hint of the first axis's length.
+@contextlib.contextmanager
+def _without_hints(ctx: Any, eqn: JaxprEqn) -> Iterator[None]:
+    """An equation that is lowered meanwhile neither sees nor leaves a hint of its first length.
 
-    jax2onnx notes that length on the result of a slice or a concatenation, and then puts it in
-    place of a symbolic one: (4, 2) broadcast to (B, 4, 2) would become (4, 4, 2).
+    jax2onnx notes that length on the result of a slice, a broadcast or a concatenation, and then
+    puts it in place of a symbolic one: (4, 2) broadcast to (B, 4, 2) would become (4, 4, 2).
     """
 
-    def values(atoms: Any) -> list[Any]:
+    def values(atoms: Any) -> set[Any]:
         variables = (atom for atom in atoms if not isinstance(atom, Literal | DropVar))
-        return list(map(ctx.require_value_for_var, variables))
+        return set(map(ctx.require_value_for_var, variables))
 
-    (step,) = jaxpr.eqns
-    hinted = [value for value in values(step.invars) if _HINT in value.meta]
-    hints = [(value, value.meta.pop(_HINT)) for value in dict.fromkeys(hinted)]
-    lower_jaxpr_with_plugins(ctx=ctx, jaxpr=jaxpr, registry=PLUGIN_REGISTRY, source="jaxscatter")
-    for value in values(step.outvars):
+    hints = {value: value.meta.pop(_HINT) for value in values(eqn.invars) if _HINT in value.meta}
+    yield
+    for value in values(eqn.outvars):
         value.meta.pop(_HINT, None)
-    for value, hint in hints:  # the caller's own, which its loops may rely on
+    for value, hint in hints.items():  # the caller's loops may rely on them
         value.meta[_HINT] = hint
+
+
+class BroadcastPlugin(BroadcastInDimPlugin):
+    """`vmap` and `grad` make broadcasts around our primitives, where no rule can reach them."""
+
+    def lower(self, ctx: Any, eqn: JaxprEqn) -> None:
+        is_symbolic = any(map(jax.export.is_symbolic_dim, eqn.params["shape"][:1]))
+        with _without_hints(ctx, eqn) if is_symbolic else contextlib.nullcontext():
+            super().lower(ctx, eqn)
 
 
 class NodePlugin(PrimitiveLeafPlugin):
@@ -95,6 +110,7 @@ class NodePlugin(PrimitiveLeafPlugin):
             ctx.bind_value_for_var(var, output)
 
 
+register_native_primitive(jaxpr_primitive=jax.lax.broadcast_in_dim_p.name)(BroadcastPlugin)
 register_native_primitive(jaxpr_primitive=node_p.name)(NodePlugin)
 for _primitive in RULES:
     register_native_primitive(jaxpr_primitive=_primitive.name)(RulePlugin)
