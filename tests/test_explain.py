@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxscatter as js
+from jaxscatter.frontends import torch_scatter
 from tests import reference
 from tests.support import lowered_text, output_of, start_python, uses_kernel
 
@@ -321,6 +322,13 @@ def test_a_refused_index_is_explained(function, arguments):
     assert [row["fate"] for row in printed_rows(shown)] == ["dropped"]
 
 
+def test_a_refusal_that_cannot_be_shown_is_raised():
+    with pytest.raises(IndexError, match="scatter_sum: index holds -1"):
+        js.explain(torch_scatter.scatter_sum, [1.0, 2.0], [0, -1])  # infers dim_size
+    with pytest.raises(IndexError, match="out of bounds"):
+        js.explain(lambda ids: js.gather([1.0], np.arange(2)[ids]), np.array([5]))
+
+
 def test_the_strict_mark_shows_under_jit():
     shown = js.explain(jax.jit(js.scatter_add), jnp.zeros(3), jnp.array([0, 7]), 1.0)
     assert printed_rows(shown)[0]["result"] == "nan" and "Strict mode marks" in words(shown)
@@ -365,6 +373,8 @@ def test_text_stays_text():
     root = ElementTree.fromstring(js.explain(function, [1.0]).svg())
     assert not list(root.iter(f"{SVG}script"))
     assert next(root.iter(f"{SVG}text")).text.startswith(function.__name__[:-1])
+    function.__name__ = "\x1b[2Jred"
+    assert repr(js.explain(function, [1.0])).startswith(" [2Jred: a gather")
 
 
 def test_errors():

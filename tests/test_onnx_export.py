@@ -317,6 +317,42 @@ def test_every_length_may_be_symbolic(mode):
     )
 
 
+@pytest.mark.parametrize("shape", [(2, 0), (0, 3)])
+def test_an_empty_table_and_tuples_of_no_coordinates(shape):
+    data = floats(*shape)
+    check(js.scatter_nd, data, np.zeros((2, 0), "i"), floats(2, *shape), expected=data)
+
+
+def test_a_symbolic_length_may_be_zero():
+    def calls(data, ids):
+        read = js.gather_slices(data, ids, axis=1)
+        return read, js.scatter_slices(data, ids, read, 1), js.segment_mean(read, ids, 3, axis=1)
+
+    data = floats(2, 3)
+    actual = run(export(calls, data, IDS, symbols={7: "E"}), data, IDS[:0])
+    for own, expected in zip(actual, (data[:, :0], data, 0 * data), strict=True):
+        assert_close(own, expected)
+
+
+def test_a_result_broadcasts_to_a_symbolic_batch():
+    def calls(data, ids, batch):
+        sums = js.segment_sum(data, ids, 4)
+        overwrite = jax.vmap(partial(js.scatter_slices, sums, ids, mode="drop"))
+        return jnp.broadcast_to(sums, (batch.shape[0], 4)), overwrite(batch)
+
+    data, batch = floats(7), floats(3, 7)
+    sums = reference.segments("sum", data, IDS, 4)
+    expected = [sums] * 3, [reference.scatter("slices", sums, IDS, x, mode="drop") for x in batch]
+    check(calls, data, IDS, batch, expected=expected, symbols={3: "B"})
+
+
+def test_a_symbolic_batch_of_symbolic_rows():
+    data = floats(3, 7, 2)
+    sums = jax.vmap(partial(js.segment_sum, num_segments=4), (0, None))
+    expected = np.stack([reference.segments("sum", x, IDS, 4) for x in data])
+    check(sums, data, IDS, expected=expected, symbols={3: "B", 2: "F"})
+
+
 def test_edges_along_two_symbolic_axes():
     arguments = floats(4, 5), SOURCES[:6].reshape(2, 3), IDS[:6].reshape(2, 3)
     check(

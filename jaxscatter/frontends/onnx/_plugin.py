@@ -3,13 +3,17 @@
 A rule from `_rules` is traced, and jax2onnx converts its equations like any others.
 """
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, DropVar, JaxprEqn, Literal
 from jax2onnx.converter.lowering_dispatch import lower_jaxpr_with_plugins
+from jax2onnx.plugins._loop_extent_meta import AXIS0_OVERRIDE_META_KEY as _HINT
 from jax2onnx.plugins._patching import AssignSpec
+from jax2onnx.plugins.jax.lax.broadcast_in_dim import BroadcastInDimPlugin
 from jax2onnx.plugins.plugin_system import (
     PLUGIN_REGISTRY,
     PrimitiveLeafPlugin,
@@ -22,7 +26,7 @@ from jaxscatter.frontends.onnx._nodes import node_p
 from jaxscatter.frontends.onnx._rules import RULES, rule_for
 from jaxscatter.frontends.onnx._stand_ins import stand_ins
 
-_OLDEST_OPSET = 13
+_OLDEST_OPSET, _ALLOW_ZERO_OPSET = 13, 14
 # jax2onnx remembers constants by `id()`. If a jaxpr died first, its ids could pass to variables.
 _KEPT_ALIVE: weakref.WeakKeyDictionary[Any, list[ClosedJaxpr]] = weakref.WeakKeyDictionary()
 
@@ -38,15 +42,47 @@ class RulePlugin(PrimitiveLeafPlugin):
             ctx.bind_captured_arrays(traced.jaxpr.constvars, traced.consts)
             for var, value in zip(traced.jaxpr.invars, inputs, strict=True):
                 ctx.bind_value_for_var(var, value)
-            lower_jaxpr_with_plugins(
-                ctx=ctx, jaxpr=traced.jaxpr, registry=PLUGIN_REGISTRY, source="jaxscatter"
-            )
+            for step in traced.jaxpr.eqns:
+                jaxpr = traced.jaxpr.replace(eqns=[step], outvars=step.outvars)
+                with _without_hints(ctx, step):
+                    lower_jaxpr_with_plugins(
+                        ctx=ctx, jaxpr=jaxpr, registry=PLUGIN_REGISTRY, source="jaxscatter"
+                    )
         for var, result in zip(eqn.outvars, traced.jaxpr.outvars, strict=True):
             ctx.bind_value_for_var(var, ctx.require_value_for_var(result))
-        # jax2onnx takes any symbol to equal any length, so it would cancel the reshapes from (B, T)
-        # to (B*T,) to (B*T, 1). A second reader prevents that, and is later removed as unused.
-        for value in graph.new_symbolic_reshapes(ctx.builder.graph):
-            ctx.builder.op("Identity", [value])
+        for reshape in graph.new_reshapes(ctx.builder.graph):
+            graph.pin(reshape, ctx.builder)
+            if ctx.opset >= _ALLOW_ZERO_OPSET:
+                graph.allow_zero(reshape)
+
+
+@contextlib.contextmanager
+def _without_hints(ctx: Any, eqn: JaxprEqn) -> Iterator[None]:
+    """An equation that is lowered meanwhile neither sees nor leaves a hint of its first length.
+
+    jax2onnx notes that length on the result of a slice, a broadcast or a concatenation, and then
+    puts it in place of a symbolic one: (4, 2) broadcast to (B, 4, 2) would become (4, 4, 2).
+    """
+
+    def values(atoms: Any) -> set[Any]:
+        variables = (atom for atom in atoms if not isinstance(atom, Literal | DropVar))
+        return set(map(ctx.require_value_for_var, variables))
+
+    hints = {value: value.meta.pop(_HINT) for value in values(eqn.invars) if _HINT in value.meta}
+    yield
+    for value in values(eqn.outvars):
+        value.meta.pop(_HINT, None)
+    for value, hint in hints.items():  # the caller's loops may rely on them
+        value.meta[_HINT] = hint
+
+
+class BroadcastPlugin(BroadcastInDimPlugin):
+    """`vmap` and `grad` make broadcasts around our primitives, where no rule can reach them."""
+
+    def lower(self, ctx: Any, eqn: JaxprEqn) -> None:
+        is_symbolic = any(map(jax.export.is_symbolic_dim, eqn.params["shape"][:1]))
+        with _without_hints(ctx, eqn) if is_symbolic else contextlib.nullcontext():
+            super().lower(ctx, eqn)
 
 
 class NodePlugin(PrimitiveLeafPlugin):
@@ -74,6 +110,7 @@ class NodePlugin(PrimitiveLeafPlugin):
             ctx.bind_value_for_var(var, output)
 
 
+register_native_primitive(jaxpr_primitive=jax.lax.broadcast_in_dim_p.name)(BroadcastPlugin)
 register_native_primitive(jaxpr_primitive=node_p.name)(NodePlugin)
 for _primitive in RULES:
     register_native_primitive(jaxpr_primitive=_primitive.name)(RulePlugin)
