@@ -44,14 +44,17 @@ def pytest_collection_modifyitems(config, items):
         return item.nodeid.rstrip("0123456789")
 
     (number, shares), cases = config.getoption("share"), collections.Counter(map(test_of, items))
-    others = [
-        item
-        for item in items
-        if item.get_closest_marker("shared")
-        and cases[test_of(item)] >= _SMALLEST_SHARED
-        # By lot, since the cases' own numbers follow their parameters.
-        and random.Random(item.nodeid).randrange(shares) != number
-    ]
+
+    def share_of(item):
+        marker = item.get_closest_marker("shared")
+        if marker and "to" in marker.kwargs:
+            return marker.kwargs["to"] % shares
+        if marker and cases[test_of(item)] >= _SMALLEST_SHARED:
+            # By lot, since the cases' own numbers follow their parameters.
+            return random.Random(item.nodeid).randrange(shares)
+        return number
+
+    others = [item for item in items if share_of(item) != number]
     config.hook.pytest_deselected(items=others)
     items[:] = [item for item in items if item not in others]
 
