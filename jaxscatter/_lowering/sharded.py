@@ -62,7 +62,7 @@ def gather(
 
 
 def scatter(place: Placement, call: Scatter, *arrays: jax.Array) -> jax.Array:
-    table, updates, indices = place.put(*arrays)
+    table, updates, indices = arrays = tuple(place.put(*arrays))
     along = place.along("table", table.shape)
     if not place.names("table", "values"):
         return place.on_shards(lambda *own: [call.bind(*own)], arrays, along)[0]
@@ -77,8 +77,7 @@ def scatter(place: Placement, call: Scatter, *arrays: jax.Array) -> jax.Array:
         indexing = indexing.replace(deterministic=True)
 
     def meet(table: jax.Array, updates: jax.Array, own: jax.Array) -> Any:
-        options = {"include_self": call.include_self}
-        return _primitives.scatter(table, updates, own, indexing, reduction, **options), updates
+        return call.replace(indexing=indexing, mark=False).bind(table, updates, own), updates
 
     def write(table: jax.Array, updates: jax.Array, indices: jax.Array) -> list[jax.Array]:
         table = full(table.shape, reduction.identity(table.dtype)) if sharers else table

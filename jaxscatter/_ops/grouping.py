@@ -70,9 +70,8 @@ class Grouping:
             inner=self.indexing.inner + 1, order="ascending", unique_sources=True
         )
         where = ([ids, order], indexing, (*self.layout.table, 1), data.dtype)
-        return _primitives.fused(identity, [("source", data[..., None])], *where, reduction=ADD)[
-            ..., 0
-        ]
+        total = _primitives.fused(identity, [("source", data[..., None])], *where, reduction=ADD)
+        return total[..., 0]
 
     def reduce_term(
         self,

@@ -193,9 +193,8 @@ def _as_lanes(
     weights = weights.reshape((*weights.shape, *(1,) * len(whole))[:rank])
     shared = all(size == 1 for size in weights.shape[: len(edges)])
     shape = (*((1,) * len(edges) if shared else edges), *whole[len(edges) : rank])
-    weights = repeated(weights, shape, [()] * len(edges) + list(splits(jax.typeof(data))[1:]))[
-        ..., None
-    ]
+    like_data = [()] * len(edges) + list(splits(jax.typeof(data))[1:])
+    weights = repeated(weights, shape, like_data)[..., None]
     return ("source", values.flatten(weights, 0, len(edges))) if shared else ("values", weights)
 
 

@@ -167,9 +167,8 @@ class _Probabilities(Differentiated):
         shared = grouping.map_term(
             lax.mul, ("values", p), ("table", -mean), dtype=p.dtype, padding=0
         )
-        own = jnp.where(
-            p > 0, jnp.where(p > 0, p, 0) * tangent, 0
-        )  # padding can hold NaN in either
+        # Padding can hold NaN in either factor.
+        own = jnp.where(p > 0, jnp.where(p > 0, p, 0) * tangent, 0)
         return p.astype(data.dtype), (own + shared).astype(data.dtype)
 
 
