@@ -10,6 +10,7 @@ import importlib
 import importlib.resources
 import inspect
 import re
+import struct
 import sys
 import threading
 import types
@@ -21,13 +22,15 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from jaxscatter._cpu import cache, codegen
+from jaxscatter._cpu import cache, codegen, halves
 from jaxscatter._cpu.arithmetic import POINTER, WORD
 from jaxscatter._cpu.formats import LINKS
 from jaxscatter._cpu.kernel import Kernel
 
 _OUT_OF_MEMORY = b"jaxscatter: out of memory for a CPU kernel's scratch space\0"
 _POINTER_ARGUMENTS = ("frame", "job", "slab", "ring")
+_WITNESS = "@jaxscatter_outside = external global i8  @witness = global ptr @jaxscatter_outside"
+_ELF_SYMBOL = struct.Struct("=I2xH16x")  # where its name starts, and its section or else 0
 _lock = threading.RLock()
 
 llvm.initialize_native_target()
@@ -154,6 +157,8 @@ def _compile(sources: Sequence[str], entry: str) -> bytes:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     passes = llvm.create_pass_builder(_machine(), options)
     passes.getModulePassManager().run(module, passes)
+    if _machine().triple.startswith("x86_64") and "+f16c" not in _processor()[1].split(","):
+        module.link_in(_parse(halves.source()))  # only now, or they would be dropped as unused
     return _machine().emit_object(module)
 
 
@@ -165,12 +170,38 @@ def _parse(source: str) -> llvm.ModuleRef:
 
 
 def _load(object_file: bytes, symbol: str) -> int:
-    engine = llvm.create_mcjit_compiler(_parse(""), _machine.__wrapped__())
+    """The address of `symbol`, in code that is fully linked.
+
+    If one outside symbol is missing, LLVM leaves them all at address 0, and llvmlite does not pass
+    the error on. So a pointer to one that cannot be missing is linked too, as a witness.
+    """
+    module = _parse(_WITNESS)
+    engine = llvm.create_mcjit_compiler(module, _machine.__wrapped__())
+    engine.add_global_mapping(module.get_global_variable("jaxscatter_outside"), 1)
     engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
     engine.finalize_object()
     address = engine.get_function_address(symbol)
+    witness = ctypes.c_void_p.from_address(engine.get_global_value_address("witness"))
+    if not (address and witness.value):
+        missing = ", ".join(_unresolved(object_file) if address else [symbol]) or "a symbol"
+        raise RuntimeError(
+            f"jaxscatter: a CPU kernel for {_processor()[0]} cannot be linked, because it needs "
+            f'{missing}, which this process lacks. Pass implementation="xla" to do without it.'
+        )
     engine.detach()  # XLA may still be running the code while Python shuts down
     return address
+
+
+def _unresolved(object_file: bytes) -> list[str]:
+    """The names that an ELF file needs and the process lacks. Other formats give none."""
+    parsed = llvm.ObjectFileRef.from_data(object_file)
+    tables = {section.name(): section.data() for section in parsed.sections()}
+    names = (
+        tables[b".strtab"][start:].partition(b"\0")[0].decode()
+        for start, section in _ELF_SYMBOL.iter_unpack(tables.get(b".symtab", b""))
+        if start and not section
+    )
+    return [name for name in names if not llvm.address_of_symbol(name)]
 
 
 @functools.cache

@@ -1,0 +1,119 @@
+"""Processors, processes and jaxlibs that are not like the one that the tests run on."""
+
+import ctypes
+import functools
+import platform
+
+import jax
+import numpy as np
+import pytest
+
+import jaxscatter as js
+from jaxscatter._cpu import halves, linker
+
+pytestmark = pytest.mark.cpu
+on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs x86-64")
+
+HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+CONVERSION = """
+define void @convert(ptr %from, ptr %to, i64 %count) {{
+start:
+  br label %next
+next:
+  %i = phi i64 [0, %start], [%j, %next]
+  %source = getelementptr {source}, ptr %from, i64 %i
+  %target = getelementptr {target}, ptr %to, i64 %i
+  %x = load {source}, ptr %source
+  %y = {operation}
+  store {target} %y, ptr %target
+  %j = add i64 %i, 1
+  %more = icmp ult i64 %j, %count
+  br i1 %more, label %next, label %done
+done:
+  ret void
+}}
+"""
+
+
+@pytest.fixture
+def without_f16c(monkeypatch):
+    """Compiles for the first x86-64 processors, whose code runs on all the later ones."""
+    monkeypatch.setattr(linker, "_processor", lambda: ("x86-64", ""))
+    for name in "_machine", "_build_key":
+        monkeypatch.setattr(linker, name, functools.cache(getattr(linker, name).__wrapped__))
+
+
+def converted(x, dtype):
+    names = {2: "half", 4: "float", 8: "double"}
+    result = np.empty(x.shape, dtype)
+    source, target = names[x.itemsize], names[result.itemsize]
+    operation = f"{'fpext' if source == 'half' else 'fptrunc'} {source} %x to {target}"
+    text = CONVERSION.format(source=source, target=target, operation=operation)
+    address = linker._load(linker._compile([text], "convert"), "convert")
+    function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(address)
+    function(x.ctypes.data, result.ctypes.data, x.size)
+    return result
+
+
+def assert_converts_as_numpy(x, dtype):
+    """To the bit, except that a NaN always comes out quiet."""
+    unsigned = f"u{np.dtype(dtype).itemsize}"
+    with np.errstate(all="ignore"):
+        expected = x.astype(dtype)
+    actual, nan = converted(x, dtype), np.isnan(x)
+    np.testing.assert_array_equal(actual[~nan].view(unsigned), expected[~nan].view(unsigned))
+    quiet = np.array(np.nan, dtype).view(unsigned)
+    assert (actual[nan].view(unsigned) & quiet == quiet).all()
+    np.testing.assert_array_equal(np.signbit(actual), np.signbit(x))
+
+
+@on_x86
+@pytest.mark.parametrize("wide", [np.float32, np.float64])
+def test_every_half_widens_without_f16c(without_f16c, wide):
+    assert_converts_as_numpy(HALVES, wide)
+
+
+@on_x86
+@pytest.mark.parametrize("wide", [np.float32, np.float64])
+def test_both_sides_of_every_tie_round_without_f16c(without_f16c, wide):
+    steps = np.append(HALVES[:0x7C00].astype(wide), wide(65536))
+    points = np.concatenate([steps, (steps[1:] + steps[:-1]) / 2])
+    near = [np.nextafter(points, wide(direction)) for direction in (0, np.inf)]
+    infinity = np.array([np.inf], wide)
+    least_nan = (infinity.view(f"u{infinity.itemsize}") + 1).view(wide)
+    noise = np.frombuffer(np.random.default_rng(0).bytes(1 << 20), wide)
+    sizes = np.concatenate([points, *near, infinity, least_nan, noise])
+    assert_converts_as_numpy(np.concatenate([sizes, -sizes]), np.float16)
+
+
+@on_x86
+def test_kernels_on_halves_without_f16c(without_f16c, monkeypatch):
+    for name in "load_kernel", "_load_source":
+        monkeypatch.setattr(linker, name, functools.cache(getattr(linker, name).__wrapped__))
+    used, source = [], halves.source
+    monkeypatch.setattr(halves, "source", lambda: used.append(True) or source())
+    jax.clear_caches()
+    data = np.stack([HALVES, np.roll(HALVES, 3)], 1).reshape(-1, 2, 8)
+    ids = np.arange(len(data)).repeat(2)
+    for function, reduce in (js.segment_sum, np.sum), (js.segment_max, np.max):
+        with np.errstate(all="ignore"):
+            expected = reduce(data.astype(np.float32), 1).astype(np.float16)
+        actual = function(data.reshape(-1, 8), ids, implementation="native")
+        np.testing.assert_array_equal(actual, expected)
+    assert used
+
+
+def test_an_unresolved_symbol_is_an_error():
+    text = """
+    declare i32 @{0}(ptr)
+    define i32 @entry(ptr %x) {{
+      %y = call i32 @{0}(ptr %x)
+      ret i32 %y
+    }}"""
+    found, missing = (linker._compile([text.format(name)], "entry") for name in ("atoi", "absent"))
+    assert ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(linker._load(found, "entry"))(b"7") == 7
+    name = "absent" if platform.system() == "Linux" else "a symbol"
+    with pytest.raises(RuntimeError, match=f'needs {name}, which .* implementation="xla"'):
+        linker._load(missing, "entry")
+    with pytest.raises(RuntimeError, match="needs other_entry"):
+        linker._load(found, "other_entry")
