@@ -10,6 +10,7 @@ import pytest
 
 import jaxscatter as js
 from jaxscatter._cpu import halves, linker
+from tests.support import output_of, start_python
 
 pytestmark = pytest.mark.cpu
 on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs x86-64")
@@ -117,3 +118,26 @@ def test_an_unresolved_symbol_is_an_error():
         linker._load(missing, "entry")
     with pytest.raises(RuntimeError, match="needs other_entry"):
         linker._load(found, "other_entry")
+
+
+OTHER_VERSION = """
+import sys
+import jax, numpy as np, jaxscatter as js
+from jaxscatter._cpu import abi
+
+abi.MINOR = int(sys.argv[1])
+print(abi.is_compatible(), "numba" in sys.modules or "llvmlite" in sys.modules)
+ids = np.arange(100_000) % 7
+np.testing.assert_array_equal(js.segment_sum(ids, ids), np.bincount(ids, ids))
+try:
+    js.segment_sum(ids, ids, implementation="native")
+except ValueError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize("minor", [0, 999], ids=["too old", "too new"])
+def test_a_jaxlib_that_rejects_our_minor_version_gets_xla(minor):
+    answers, error = output_of(start_python("-c", OTHER_VERSION, str(minor))).splitlines()
+    assert answers == "False False"
+    assert "rejects the kernels' version of XLA's FFI" in error

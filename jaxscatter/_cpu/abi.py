@@ -5,12 +5,14 @@ fields after the last one in use are left out. A test compares these with the in
 """
 
 import collections
+import ctypes
 import functools
 import pathlib
-import re
 from typing import Any
 
 import jax
+
+from jaxscatter._cpu import interrupts
 
 MAJOR, MINOR = 0, 3  # every supported jaxlib accepts this version, and none accepts a newer one
 METADATA_EXTENSION = 1
@@ -65,6 +67,28 @@ def header() -> str:
     return pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text("utf-8")
 
 
+def _word(address: int, offset: int) -> ctypes.c_int64:
+    return ctypes.c_int64.from_address(address + 8 * offset)
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+def _state_version(frame: int) -> int:
+    """A handler that only answers the question that XLA asks on registering it."""
+    metadata = _word(_word(frame, FRAME.extension_start).value, EXTENSION.metadata).value
+    _word(metadata, METADATA.api_version_major_version).value = MAJOR | MINOR << 32
+    return 0
+
+
 @functools.cache
 def is_compatible() -> bool:
-    return re.search(rf"#define XLA_FFI_API_MAJOR {MAJOR}\s", header()) is not None
+    """Whether XLA accepts our version. No header gives the oldest minor, so XLA is asked."""
+    if f"#define XLA_FFI_API_MAJOR {MAJOR}" not in header().splitlines():
+        return False  # the structs may differ, so even asking is unsafe
+    name, handler = f"jaxscatter_version_{MAJOR}_{MINOR}", jax.ffi.pycapsule(_state_version)
+    try:
+        jax.devices("cpu")  # until the backend starts, JAX only queues a registration
+        with interrupts.deferred():  # ctypes would swallow it, and return garbage
+            jax.ffi.register_ffi_target(name, handler, platform="cpu")
+    except RuntimeError:
+        return False
+    return True

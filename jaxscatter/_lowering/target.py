@@ -143,4 +143,4 @@ def _why_no_kernel(dtypes: Sequence[np.dtype]) -> str | None:
         info: Any = {"integer": jnp.iinfo, "float": jnp.finfo}.get(kind(dtype))
         if info and info(dtype).bits < 8:
             return f"{dtype} is narrower than a byte"
-    return None if abi.is_compatible() else "this jaxlib has an unknown major version of XLA's FFI"
+    return None if abi.is_compatible() else "this jaxlib rejects the kernels' version of XLA's FFI"
