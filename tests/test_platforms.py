@@ -3,6 +3,9 @@
 import ctypes
 import functools
 import platform
+import shutil
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -10,7 +13,7 @@ import pytest
 
 import jaxscatter as js
 from jaxscatter._cpu import halves, linker
-from tests.support import output_of, start_python
+from tests.support import ROOT, output_of, start_python
 
 pytestmark = pytest.mark.cpu
 on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs x86-64")
@@ -104,6 +107,23 @@ def test_kernels_on_halves_without_f16c(without_f16c, monkeypatch):
     assert used
 
 
+@on_x86
+@pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
+def test_halves_on_an_emulated_processor_without_f16c():
+    """Not a sum, which XLA would round: its own float16 arithmetic fails to link there."""
+    code = """
+import numpy as np, jaxscatter as js
+from jaxscatter._cpu import linker
+assert "-f16c" in linker._processor()[1]
+print(js.segment_max(np.float16([1.5, 2, 0.25]), [1, 0, 1], implementation="native").tolist())
+"""
+    command = ["qemu-x86_64", "-cpu", "SandyBridge", sys.executable, "-c", code]
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    if "jaxlib was built using" in process.stderr:
+        pytest.skip("this jaxlib needs a newer processor")
+    assert process.stdout == "[2.0, 1.5]\n", process.stderr
+
+
 def test_an_unresolved_symbol_is_an_error():
     text = """
     declare i32 @{0}(ptr)
@@ -141,3 +161,39 @@ def test_a_jaxlib_that_rejects_our_minor_version_gets_xla(minor):
     answers, error = output_of(start_python("-c", OTHER_VERSION, str(minor))).splitlines()
     assert answers == "False False"
     assert "rejects the kernels' version of XLA's FFI" in error
+
+
+INTERRUPTED = """
+import signal, sys
+import numpy as np, jaxscatter as js
+
+class Keyboard:
+    def find_spec(self, name, *_):
+        if name == sys.argv[1]:
+            sys.meta_path.remove(self)
+            signal.raise_signal(signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
+sys.meta_path.insert(0, Keyboard())
+for _ in range(2):
+    try:
+        print(js.segment_sum([1, 2, 4], [1, 0, 1], implementation="native"))
+    except KeyboardInterrupt:
+        print("interrupted")
+assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+"""
+
+
+@pytest.mark.parametrize("module", ["llvmlite.binding.orcjit", "numba.core.decorators"])
+def test_calls_work_after_ctrl_c_in_an_import(module, tmp_path):
+    process = start_python("-c", INTERRUPTED, module, JAXSCATTER_CACHE_DIR=str(tmp_path))
+    assert output_of(process).splitlines() == ["interrupted", "[2 5]"]
+
+
+def test_a_kernel_compiles_off_the_main_thread(tmp_path):
+    code = """
+import concurrent.futures, jaxscatter as js
+with concurrent.futures.ThreadPoolExecutor() as pool:
+    print(pool.submit(js.segment_sum, [1, 2, 4], [1, 0, 1], implementation="native").result())
+"""
+    assert output_of(start_python("-c", code, JAXSCATTER_CACHE_DIR=str(tmp_path))) == "[2 5]\n"

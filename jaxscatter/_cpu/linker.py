@@ -19,13 +19,15 @@ from typing import Any
 
 import jax
 import llvmlite
-import llvmlite.binding as llvm
 from llvmlite import ir
 
-from jaxscatter._cpu import cache, codegen, halves
+from jaxscatter._cpu import cache, codegen, halves, interrupts
 from jaxscatter._cpu.arithmetic import POINTER, WORD
 from jaxscatter._cpu.formats import LINKS
 from jaxscatter._cpu.kernel import Kernel
+
+with interrupts.deferred():  # a package that is half imported cannot be imported again
+    import llvmlite.binding as llvm
 
 _OUT_OF_MEMORY = b"jaxscatter: out of memory for a CPU kernel's scratch space\0"
 _POINTER_ARGUMENTS = ("frame", "job", "slab", "ring")
@@ -109,6 +111,7 @@ def _load_source(source: str, loops: tuple[str, ...]) -> tuple[str, int]:
 def _numba_ir(module: str, name: str) -> str:
     """The LLVM IR of one Numba function, in which the C entry point is called `name`."""
 
+    @interrupts.deferred()  # Numba goes on importing itself while it compiles
     def build() -> bytes:
         import numba
 
