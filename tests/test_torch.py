@@ -9,12 +9,20 @@ import pytest
 
 from jaxscatter.frontends import torch as ours
 from tests.support import assert_close, output_of, start_python
-from tests.torch_support import assert_same, call_jitted, call_torch, floats, integers
+from tests.torch_support import (
+    assert_same,
+    call_exported,
+    call_jitted,
+    call_torch,
+    floats,
+    integers,
+)
 
 X, INDEX, ROWS = floats(4, 3), integers(4, 5, 3), np.array([3, 0, 3, 1, 3])
 SRC, CUBE = floats(5, 3), floats(2, 4, 3)
 WHOLE = (integers(19, 4, 3) - 9).astype(np.int32)
 MORE_WHOLE = (integers(19, 5, 3) - 12).astype(np.int32)
+BYTES = WHOLE.astype(np.uint8)
 EXPANDED = np.broadcast_to(ROWS[:, None], (5, 3))
 BATCHED = integers(4, 2, 5, 1).repeat(3, 2)
 WITHOUT_SELF = {"include_self": False}
@@ -27,6 +35,9 @@ EDGES = {
     "value": ("scatter", (X, 0, INDEX), {"value": 2, "reduce": "multiply"}),
     "float into integers": ("scatter", (WHOLE, 0, INDEX, -2.7), {}),
     "mask": ("scatter", (X > 9, 0, INDEX, 1), {}),
+    "-1 into unsigned": ("scatter", (BYTES, 0, INDEX, -1), {}),
+    "-255 into unsigned": ("scatter", (BYTES, 0, INDEX), {"value": -255, "reduce": "add"}),
+    "negative alpha on unsigned": ("index_add", (BYTES, 0, ROWS[:4], BYTES), {"alpha": -2}),
     "empty index": ("scatter_add", (X, 0, np.zeros((0, 7), int), floats(2)), {}),
     "scalar input": ("scatter_add", (floats(), -1, np.zeros(3, int), floats(4)), {}),
     "scalar index": ("scatter", (floats(3), 0, np.array(1), floats(2)), {}),
@@ -82,6 +93,25 @@ def test_edge_cases(torch, jitted_edges, case):
 
 
 @pytest.mark.parametrize(
+    ("name", "rest"),
+    [
+        ("gather", {"index": INDEX}),
+        ("scatter", {"index": INDEX, "value": 2.0}),
+        ("scatter_add", {"index": INDEX, "src": SRC}),
+        ("scatter_reduce", {"index": INDEX, "src": SRC, "reduce": "amax"}),
+        ("index_select", {"index": ROWS}),
+        ("index_add", {"index": ROWS, "source": SRC}),
+        ("index_copy", {"index": ROWS, "source": SRC}),
+        ("index_reduce", {"index": ROWS, "source": SRC, "reduce": "amax"}),
+    ],
+)
+def test_numpys_names_for_arguments(torch, name, rest):
+    for alias in "input", "x", "a", "x1":
+        keywords = {alias: X, "axis": -2, **rest}
+        assert_same(getattr(ours, name)(**keywords), call_torch(getattr(torch, name), (), keywords))
+
+
+@pytest.mark.parametrize(
     "call",
     [
         lambda m, x, src, index, _: m.scatter_reduce(x, 0, index, src, "prod"),
@@ -114,7 +144,7 @@ def test_negative_index_is_never_the_last_position():
         return ours.index_add(jnp.zeros(3), 0, index, [1.0, 2.0], **options)
 
     index = np.array([1, -1], np.int8)
-    assert_close(jax.jit(add)(index), [np.nan, 1, 0])
+    assert_close(call_exported(add, index), [np.nan, 1, 0])
     assert_close(add(index, mode="drop"), [0, 1, 0])
     assert_close(add(index, mode="wrap"), [0, 1, 2])
 
@@ -138,7 +168,10 @@ def test_negative_index_is_never_the_last_position():
         (TypeError, "src of dtype float32", lambda: ours.scatter(WHOLE, 0, INDEX, SRC)),
         (TypeError, "index must be integers", lambda: ours.gather(X, 0, SRC)),
         (TypeError, "immutable", lambda: ours.gather(X, 0, INDEX, out=SRC)),
-        (TypeError, r"gather\(\) got an unexpected", lambda: ours.gather(X, 0, [], axis=0)),
+        (TypeError, r"gather\(\) got an unexpected", lambda: ours.gather(X, 0, [], axes=0)),
+        (TypeError, "dim or axis", lambda: ours.gather(X, dim=0, axis=0, index=INDEX)),
+        (TypeError, "multiple values for argument 'dim'", lambda: ours.gather(X, 0, [], axis=0)),
+        (OverflowError, "holds -256", lambda: ours.scatter(BYTES, 0, INDEX, -256)),
     ],
 )
 def test_errors_use_pytorchs_terms(error, message, call):

@@ -33,6 +33,11 @@ def call_torch(function, arguments, keywords):
     return jax.tree.map(torch.Tensor.numpy, function(*arguments, **keywords))
 
 
+def call_exported(function, *arguments):
+    """An exported program cannot raise, so it marks the result of a bad index."""
+    return jax.export.export(jax.jit(function))(*arguments).call(*arguments)
+
+
 def call_jitted(calls):
     """Runs each (function, arguments, keywords) in one program, with every array traced."""
     inputs = [call[1:] for call in calls]

@@ -2,7 +2,7 @@
 
 Each function returns a new array. As in PyTorch, a negative index is out of range. Beyond
 PyTorch's arguments, each takes `mode`, `deterministic` and `implementation`: see
-`help(jaxscatter)`.
+`help(jaxscatter)`. As in PyTorch, `axis` is another name for `dim`.
 
 Examples:
   >>> from jaxscatter.frontends import torch
@@ -10,9 +10,10 @@ Examples:
   Array([0., 3.], dtype=float32)
 """
 
+import functools
 import math
-from collections.abc import Mapping
-from typing import Any, Unpack
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -49,12 +50,30 @@ _Reductions = Mapping[str | None, ReductionName]
 _SCATTER: _Reductions = {None: "update", "add": "add", "multiply": "mul"}
 _INDEX_REDUCE: _Reductions = {"prod": "mul", "mean": "mean", "amax": "max", "amin": "min"}
 _SCATTER_REDUCE: _Reductions = {"sum": "add", **_INDEX_REDUCE, "max": "max", "min": "min"}
+_NUMPY_NAMES = {"axis": "dim", "x": "input", "a": "input", "x1": "input"}
+_P = ParamSpec("_P")
 
 
 class _Keywords(Options, total=False):
     out: None
 
 
+def _with_numpy_names(function: Callable[_P, jax.Array]) -> Callable[_P, jax.Array]:
+    """PyTorch's argument parser takes these for every function, though no signature shows them."""
+
+    @functools.wraps(function)
+    def renaming(*arguments: _P.args, **keywords: _P.kwargs) -> jax.Array:
+        for alias, own in _NUMPY_NAMES.items():
+            if alias in keywords:
+                if own in keywords:
+                    raise TypeError(f"{function.__name__}: pass {own} or {alias}, and not both.")
+                keywords[own] = keywords.pop(alias)
+        return function(*arguments, **keywords)
+
+    return renaming
+
+
+@_with_numpy_names
 def scatter(
     input: Input,
     dim: int,
@@ -95,6 +114,7 @@ def scatter(
     return _scatter_elements("scatter", input, dim, index, *updates, reduction, True, options)
 
 
+@_with_numpy_names
 def scatter_add(
     input: Input, dim: int, index: Input, src: Input, **options: Unpack[_Keywords]
 ) -> jax.Array:
@@ -108,6 +128,7 @@ def scatter_add(
     return _scatter_elements("scatter_add", input, dim, index, "src", src, "add", True, options)
 
 
+@_with_numpy_names
 def scatter_reduce(
     input: Input,
     dim: int,
@@ -135,6 +156,7 @@ def scatter_reduce(
     return _scatter_elements(name, input, dim, index, "src", src, *how, options)
 
 
+@_with_numpy_names
 def gather(
     input: Input, dim: int, index: Input, *, sparse_grad: bool = False, **options: Unpack[_Keywords]
 ) -> jax.Array:
@@ -160,6 +182,7 @@ def gather(
     return where.gather(_with_axis(data)).reshape(positions.shape)
 
 
+@_with_numpy_names
 def index_add(
     input: Input,
     dim: int,
@@ -186,6 +209,7 @@ def index_add(
     return _scatter_slices("index_add", input, dim, index, source, "add", True, options, alpha)
 
 
+@_with_numpy_names
 def index_reduce(
     input: Input,
     dim: int,
@@ -213,6 +237,7 @@ def index_reduce(
     return _scatter_slices(name, input, dim, index, source, *how, options)
 
 
+@_with_numpy_names
 def index_copy(
     input: Input, dim: int, index: Input, source: Input, **options: Unpack[_Keywords]
 ) -> jax.Array:
@@ -228,6 +253,7 @@ def index_copy(
     return _scatter_slices("index_copy", input, dim, index, source, "update", True, options)
 
 
+@_with_numpy_names
 def index_select(input: Input, dim: int, index: Input, **options: Unpack[_Keywords]) -> jax.Array:
     """Reads the slices of `input` along `dim` that the vector `index` names.
 
@@ -270,6 +296,9 @@ def _with_axis(x: Array) -> Array:
 
 def _in_dtype(name: str, argument: str, x: Any, dtype: Any) -> Array:
     """PyTorch converts a Python number to any dtype, as in a mask that is filled with 1."""
+    unsigned = jnp.issubdtype(dtype, np.unsignedinteger)
+    if unsigned and isinstance(x, int | np.integer) and -jnp.iinfo(dtype).max <= int(x) < 0:
+        x = int(x) + jnp.iinfo(dtype).max + 1  # PyTorch wraps these, and refuses any below
     if isinstance(x, int | float | np.integer | np.floating) and math.isfinite(x):
         x = {"bool": bool(x), "integer": int(x)}.get(kind(dtype), x)
     return as_dtype(name, argument, x, dtype)
