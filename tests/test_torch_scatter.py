@@ -1,6 +1,8 @@
 """The torch_scatter front end against a plain loop, and that loop against torch_scatter."""
 
 import inspect
+import math
+from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +11,23 @@ import pytest
 
 from jaxscatter.frontends import torch_scatter as ours
 from tests import torch_scatter_reference as reference
-from tests.support import assert_close
-from tests.torch_support import assert_same, call_jitted, call_torch, floats, integers
+from tests.support import assert_close, cpu_mesh, placed
+from tests.torch_support import (
+    assert_same,
+    call_exported,
+    call_jitted,
+    call_torch,
+    floats,
+    integers,
+)
 
 SRC, OUT = floats(2, 6, 3), floats(2, 4, 3)
 WHOLE, WHOLE_OUT = ((integers(7, *x.shape) - 4).astype(np.int32) for x in (SRC, OUT))
+TIED = WHOLE // 3
 IDS = np.array([3, 0, 3, 1, 3, 0])
 SORTED = np.array([[0, 0, 1, 3, 3, 3], [0, 2, 2, 2, 2, 3]])
 INDPTR = np.array([[0, 2, 3, 3, 6], [1, 1, 2, 5, 5]])
+EVERY_SLOT = np.random.default_rng(0).permuted(np.indices(SRC.shape)[1] % 2, axis=1)
 SIZED = {"dim": 1, "dim_size": 5}
 SCATTERS = [name for name in ours.__all__ if name.startswith("scatter_") and name != "scatter_add"]
 LAYOUTS = {
@@ -42,10 +53,13 @@ CASES = {
     "std, out": ("scatter_std", (SRC, IDS, 1, abs(OUT)), {}),
     "biased std": ("scatter_std", (SRC, LAYOUTS["batch"]), {**SIZED, "unbiased": False}),
     "logsumexp, out": ("scatter_logsumexp", (SRC, IDS % 2, 1, OUT[:, :2]), {}),
+    "logsumexp, elements, out": ("scatter_logsumexp", (SRC, EVERY_SLOT, 1, OUT[:, :2]), {}),
+    "std, elements, out": ("scatter_std", (SRC, LAYOUTS["elements"], 1, abs(OUT)), {}),
+    "mean, elements, out": ("scatter_mean", (SRC, LAYOUTS["elements"], 1, OUT), {}),
     "softmax, elements": ("scatter_softmax", (SRC, LAYOUTS["elements"]), SIZED),
     "mean, elements": ("scatter_mean", (SRC, LAYOUTS["elements"]), SIZED),
     "integer mean": ("scatter_mean", (WHOLE, IDS), SIZED),
-    "ties": ("scatter_max", (WHOLE // 3, IDS), SIZED),
+    "ties": ("scatter_max", (TIED, IDS), SIZED),
     "last axis": ("scatter", (SRC, IDS[:3]), {"dim_size": 4}),
     "index short of dim": ("scatter", (SRC, LAYOUTS["batch"]), {"dim_size": 4}),
     "scalar index": ("scatter", (SRC[0], np.array(1)), {"dim_size": 2}),
@@ -61,6 +75,15 @@ CASES = {
     "csr, batch": ("segment_csr", (SRC, INDPTR, OUT, "max"), {}),
     "csr, two batches": ("segment_csr", (SRC, np.sort(integers(4, 2, 6, 3))), {}),
     "csr, integer mean": ("segment_csr", (WHOLE[0], INDPTR[0]), {"reduce": "mean"}),
+    **{
+        f"segment_{reduce}_{form}": (f"segment_{reduce}_{form}", (src, *rest), {})
+        for reduce, src in {"sum": SRC, "add": SRC, "mean": WHOLE, "min": SRC, "max": TIED}.items()
+        for form, rest in {"coo": (SORTED, None, 5), "csr": (INDPTR[1:],)}.items()
+    },
+    "segment_min_coo, out": ("segment_min_coo", (SRC, SORTED, OUT * 0 + 9), {}),
+    "segment_min_csr, batch": ("segment_min_csr", (SRC, INDPTR, OUT), {}),
+    "broadcast a vector": ("broadcast", (IDS, SRC, -2), {}),
+    "broadcast a batch": ("broadcast", (SORTED[:1], SRC, 1), {}),
     "gather_coo": ("gather_coo", (OUT[0], SORTED[0]), {}),
     "gather_coo, batch": ("gather_coo", (OUT, SORTED, SRC), {}),
     "gather_csr, shared": ("gather_csr", (OUT, INDPTR[1:], SRC), {}),
@@ -93,22 +116,28 @@ def test_against_the_loop(jitted, case):
         assert_same(jitted[case], expected(case))
 
 
-def test_loop_against_the_real_library(subtests):
-    real = pytest.importorskip("torch_scatter")
+@pytest.fixture(scope="module")
+def real():
+    library = pytest.importorskip("torch_scatter")
+    names = set(library.__all__) - {"torch_scatter", "__version__"}
+    return {name: getattr(library, name) for name in names} | {"broadcast": library.utils.broadcast}
+
+
+def test_loop_against_the_real_library(real, subtests):
     for case, (name, arguments, keywords) in ALL.items():
         with subtests.test(case):
-            actual = call_torch(getattr(real, name), arguments, keywords)
+            actual = call_torch(real[name], arguments, keywords)
             assert_same(jax.tree.map(jnp.asarray, actual), expected(case))
 
 
-def test_signatures_against_the_real_library():
+def test_signatures_against_the_real_library(real):
     def parameters(function):
         own = inspect.signature(function).parameters.values()
         return [(each.name, each.default) for each in own if each.kind != each.VAR_KEYWORD]
 
-    real = pytest.importorskip("torch_scatter")
+    assert set(ours.__all__) == set(real)
     for name in ours.__all__:
-        assert parameters(getattr(ours, name)) == parameters(getattr(real, name))
+        assert parameters(getattr(ours, name)) == parameters(real[name])
 
 
 @pytest.mark.parametrize(
@@ -150,7 +179,7 @@ def test_an_integer_mean_shows_a_lost_entry(dtype, fill):
         alone = ours.segment_coo(src, index, dim_size=2, reduce="mean")
         return alone, ours.scatter_mean(src, index, out=out)
 
-    for mean in jax.jit(means)(np.array([1, 1, 5])):
+    for mean in call_exported(means, np.array([1, 1, 5])):
         assert mean.tolist() == [fill, 3]
 
 
@@ -165,6 +194,101 @@ def test_an_empty_logsumexp_from_minus_infinity_has_no_slope():
         assert_close(np.hstack(slopes), [[0.5, 0.5, 0, 0], [0, 0, 0, 0]])
 
 
+@pytest.mark.parametrize(
+    ("src", "out", "shares"),
+    [
+        ([-1e9], -1e9, [1, 1]),
+        ([3e38, 3e38], 3e38, [1, 1, 1]),
+        ([0.0], np.inf, [0, 1]),
+        ([np.inf], 0.0, [1, 0]),
+        ([np.inf], np.inf, [1, 1]),
+        ([np.inf, 5.0, np.inf], np.inf, [1, 0, 1, 1]),
+        ([-np.inf], 2.0, [0, 1]),
+    ],
+)
+def test_out_weighs_as_any_other_term_of_a_logsumexp(src, out, shares):
+    def total(src, out):
+        return ours.scatter_logsumexp(src, [0] * len(src), out=out)[0]
+
+    arguments = jnp.array(src), jnp.array([out])
+    assert_close(total(*arguments), np.logaddexp.reduce([*src, out]))
+    for jacobian in jax.jacfwd, jax.jacrev:
+        slopes = jax.jit(jacobian(total, (0, 1)))(*arguments)
+        assert_close(np.hstack(slopes), np.divide(shares, sum(shares)))
+
+
+def test_out_has_more_slots_than_the_index_dtype_counts():
+    out = np.arange(300, dtype=np.float32)
+    arguments = np.float32([7]), np.int8([7]), 0, out
+    assert_close(ours.scatter_logsumexp(*arguments), reference.scatter_logsumexp(*arguments))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", ["scatter_logsumexp", "scatter_mean", "scatter_std"])
+def test_out_on_an_explicit_mesh(name):
+    mesh, out = cpu_mesh((2,), jax.sharding.AxisType.Explicit), abs(OUT[0])
+    with jax.set_mesh(mesh):
+        arguments = placed(mesh, SRC[0], "x"), placed(mesh, IDS, "x"), placed(mesh, out)
+        actual = jax.jit(lambda src, ids, out: getattr(ours, name)(src, ids, 0, out))(*arguments)
+    assert_close(actual, getattr(reference, name)(SRC[0], IDS, 0, out), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "src", "out"),
+    [
+        ("scatter_mean", [1e38, 1e38], 3e38),
+        ("scatter_mean", [3e38, 3e38, 3e38], -3e38),
+        ("scatter_std", [1e19, 3e19], 3e38),
+        ("scatter_std", [1e20, 3e20], 1e38),
+        ("scatter_std", [1e20, 3e20], -1e38),
+        ("scatter_std", [-1e38, 1e38], 1.0),
+        ("scatter_std", [1e-21, 3e-21], 0.0),
+        ("scatter_std", [2.0**100] * 4, 2e-38),
+    ],
+)
+def test_out_near_the_ends_of_the_range(name, src, out):
+    def call(module, src, out):
+        return getattr(module, name)(src, np.zeros(len(src), int), 0, out)[0]
+
+    src, out = np.float32(src), np.float32([out])
+    expected = call(reference, src.astype(float), out.astype(float))
+    value, slopes = jax.value_and_grad(lambda src: call(ours, src, out))(src)
+    np.testing.assert_allclose(value, expected, 1e-5)
+    spread = (src - src.mean(dtype=float)) / (len(src) - 1) / expected
+    assert_close(slopes, spread if name == "scatter_std" else np.full(len(src), 1 / len(src)), 1e-5)
+
+
+@pytest.mark.parametrize("src", [[2.0, 2.0, 2.0], [1.0, 2.0, 4.0]])
+def test_second_derivatives_of_a_deviation_from_out(src):
+    def dense(x):
+        return jnp.sqrt((((x[1:] - x[1:].mean()) ** 2).sum() + x[0]) / 2)
+
+    x = jnp.array([3.0, *src])
+    actual = jax.jit(jax.hessian(lambda x: ours.scatter_std(x[1:], [0, 0, 0], out=x[:1])[0]))(x)
+    assert_close(actual, jax.hessian(dense)(x), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "i4", "u4"])
+def test_an_integer_mean_from_out_is_exact(dtype):
+    room, random = np.iinfo(dtype), np.random.default_rng(0)
+    src, out = (random.integers(room.min, room.max, n, dtype, True) for n in (900, 200))
+    ids = np.sort(random.integers(200, size=900))
+    exact = [
+        Fraction(int(x) + sum(src[ids == n].tolist()), max(sum(ids == n).item(), 1))
+        for n, x in enumerate(out)
+    ]
+    fits = np.array([room.min <= x <= room.max for x in exact])
+    for function, rounded in (ours.scatter_mean, math.floor), (ours.segment_mean_coo, math.trunc):
+        expected = np.array(list(map(rounded, exact)))
+        assert_close(function(src, ids, out=out)[fits], expected[fits])
+
+
+def test_a_sum_of_bools_is_their_or():
+    src, expected = np.array([True, True, False]), np.array([True, False, False])
+    assert_same(ours.scatter_sum(src, [0, 0, 2]), expected)
+    assert_same(ours.segment_sum_csr(src, [0, 2, 2, 3]), expected)
+
+
 def test_padding():
     def run(index, **options):
         return ours.scatter_max([[1.0, 9.0, 2.0]] * 2, index, dim_size=2, **options)
@@ -173,7 +297,7 @@ def test_padding():
     values, places = jax.jit(lambda index: run(index, mode="drop"))(index)
     assert_close(values, [[0, 2], [1, 2]])
     assert_close(places, [[3, 2], [0, 2]])
-    assert_close(jax.jit(run)(index)[0], [[np.nan, 2], [np.nan, 2]])
+    assert_close(call_exported(run, index)[0], [[np.nan, 2], [np.nan, 2]])
 
 
 def traced(function, *arguments):
@@ -194,6 +318,7 @@ def traced(function, *arguments):
         (ValueError, r"must have shape \(2, 4, 3\)", lambda: ours.segment_csr(SRC, INDPTR, SRC)),
         (ValueError, r"holds 3 at position \(0, 1\)", lambda: ours.segment_csr(SRC, [[4, 3]] * 2)),
         (ValueError, r"within \[0, 2\]", lambda: ours.segment_csr(SRC, INDPTR[0])),
+        (ValueError, r"axes \(0,\) of other", lambda: ours.broadcast(IDS, SRC, 0)),
         (ValueError, "one offset more", lambda: ours.gather_csr(SRC, INDPTR)),
         (ValueError, "at least one axis", lambda: ours.segment_coo(SRC, 0)),
         (ValueError, "src is a scalar", lambda: ours.scatter(1.0, 0)),

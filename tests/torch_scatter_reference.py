@@ -101,6 +101,33 @@ def segment_csr(src, indptr, out=None, reduce="sum"):
     return segment_coo(src, ids, None, indptr.shape[-1] - 1, reduce)
 
 
+segment_sum_coo = segment_add_coo = segment_coo
+segment_sum_csr = segment_add_csr = segment_csr
+segment_mean_coo = partial(segment_coo, reduce="mean")
+segment_mean_csr = partial(segment_csr, reduce="mean")
+
+
+def _extreme_coo(reduce, src, index, out=None, dim_size=None):
+    return _extreme(reduce, src, index, index.ndim - 1, out, dim_size)
+
+
+def _extreme_csr(reduce, src, indptr, out=None):
+    ids = _ids(indptr, src.shape[indptr.ndim - 1])
+    return _extreme_coo(reduce, src, ids, None, indptr.shape[-1] - 1)
+
+
+segment_min_coo, segment_max_coo = partial(_extreme_coo, "min"), partial(_extreme_coo, "max")
+segment_min_csr, segment_max_csr = partial(_extreme_csr, "min"), partial(_extreme_csr, "max")
+
+
+def broadcast(src, other, dim):
+    result = np.empty(other.shape, src.dtype)
+    for place in np.ndindex(other.shape):
+        own = (place[dim],) if src.ndim == 1 else place[: src.ndim]
+        result[place] = src[tuple(i % n for i, n in zip(own, src.shape, strict=True))]
+    return result
+
+
 def _gather(src, index, out):
     dim = index.ndim - 1
     if out is None:

@@ -10,12 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxscatter as js
-from jaxscatter._dtypes import INT32_MAX, default_fill, exact_quotient, is_inexact, widen
+from jaxscatter._dtypes import (
+    INT32_MAX,
+    default_fill,
+    exact_quotient,
+    float_dtype,
+    is_inexact,
+    widen,
+)
 from jaxscatter._layout import Shape
+from jaxscatter._meshes import sharded_like
 from jaxscatter._ops.forms import as_length
 from jaxscatter._ops.indices import as_indices, check_limits, value_range
 from jaxscatter._ops.options import ExecutionOptions, ReductionName, parse_options
-from jaxscatter._ops.values import Array, Input, as_data, as_dtype, is_traced
+from jaxscatter._ops.values import Array, Input, as_data, as_dtype, is_traced, unsharded
+from jaxscatter.frontends import _torch_starts as starts
 from jaxscatter.frontends._torch_index import (
     Index,
     as_axis,
@@ -72,26 +81,17 @@ class Groups:
             return self.index.scatter(self.out, self.src, reduction)
         if reduction in _EXTREMES and self.has_rows:
             return self.statistic(_EXTREMES[reduction], fill_value=0)
-        if reduction == "add" and self.segments:  # otherwise a scatter checks the range for less
+        # Otherwise a scatter checks the range for less, and its sum of bools is PyTorch's `or`.
+        if reduction == "add" and self.segments and self.src.dtype != bool:
             return self.statistic(js.segment_sum)
         start = jnp.full(self.shape, reduction == "mul", self.src.dtype)
         return self.index.scatter(start, self.src, reduction, reduction in ("add", "mul"))
 
     def mean(self, *, toward_zero: bool = False) -> jax.Array:
         """`out` joins the sum but not the count. Integers round down, or else `toward_zero`."""
-        inexact = is_inexact(self.src.dtype)
         if self.out is not None:
-            # Widened, so that neither the sum nor the count overflows a narrow dtype.
-            wide = jnp.asarray(self.out, int if self.out.itemsize < 4 and not inexact else None)
-            total = self.index.scatter(widen(wide), self.src, "add")
-            count, dtype = self.count(), self.out.dtype
-            divisor = jnp.broadcast_to(jnp.maximum(count, 1).astype(total.dtype), total.shape)
-            if inexact:
-                return exact_quotient(total, divisor).astype(dtype)
-            mean = (jax.lax.div if toward_zero else jnp.floor_divide)(total, divisor).astype(dtype)
-            # Narrowing turns strict mode's mark into 0, but the count has one too.
-            return mean if total.dtype == dtype else jnp.where(count < 0, default_fill(dtype), mean)
-        if inexact and self.has_rows:
+            return self._mean_from(jnp.asarray(self.out), toward_zero)
+        if is_inexact(self.src.dtype) and self.has_rows:
             return self.statistic(js.segment_mean)
         mean = self.reduce("mean")
         if not (toward_zero and jnp.issubdtype(mean.dtype, np.signedinteger)):
@@ -100,10 +100,48 @@ class Groups:
         rounded_up = ~dataclasses.replace(self, src=~self.src).reduce("mean")
         return jnp.where((mean < 0) & (rounded_up <= 0), rounded_up, mean)  # keeps a strict mark
 
+    def _mean_from(self, out: jax.Array, toward_zero: bool) -> jax.Array:
+        dtype, inexact = out.dtype, is_inexact(out.dtype)
+        out = widen(out.astype(int) if out.itemsize < 4 and not inexact else out)  # for the count
+        alone = dataclasses.replace(self, src=jnp.asarray(self.src, out.dtype), out=None)
+        count = self.count()
+        divisor = jnp.broadcast_to(jnp.maximum(count, 1).astype(out.dtype), out.shape)
+        if inexact:
+            return (alone.mean() + exact_quotient(out, divisor)).astype(dtype)
+        mean = starts.integer_mean(alone.mean(), alone.reduce("add"), out, divisor, toward_zero)
+        # The arithmetic loses strict mode's mark, but the count has one too.
+        return jnp.where(count < 0, default_fill(dtype), mean.astype(dtype))
+
+    def deviation(self, ddof: int) -> jax.Array:
+        """`out` joins the sum of squares."""
+        if self.out is None:
+            return self.statistic(js.segment_std, ddof=ddof)
+        wide = dataclasses.replace(self, src=widen(jnp.asarray(self.src)))
+        own = wide.statistic(js.segment_std, ddof=ddof)
+        freedom = jnp.maximum(self.count() - ddof, 1).astype(own.dtype)
+        squares = jnp.asarray(self.out, own.dtype)
+        if is_inexact(self.src.dtype):
+            # Adds 0, for the second derivative that equal values have and their deviation lacks.
+            steps = dataclasses.replace(self, src=wide.src - jax.lax.stop_gradient(wide.src))
+            squares += jnp.where(own == 0, steps.statistic(js.segment_var, ddof=ddof) * freedom, 0)
+        return starts.deviation(own, squares, freedom).astype(float_dtype(self.out.dtype))
+
+    def with_out_as_entries(self) -> "Groups":
+        """Each slot gets its value in `out` as one more entry."""
+        if self.out is None:
+            return self
+        axis, ids = self.index.axis, jnp.asarray(self.index.positions)
+        along = self.index.spans.index(axis)
+        ids = ids.astype(np.int32) if ids.itemsize < 4 else ids
+        slots = jax.lax.broadcasted_iota(ids.dtype, with_length(ids.shape, along, self.size), along)
+        index = dataclasses.replace(self.index, positions=_joined(ids, slots, along))
+        return Groups(_joined(self.src, self.out, axis), index, self.size)
+
     def extreme(self, reduction: ReductionName) -> tuple[jax.Array, jax.Array]:
         """The minima or maxima, and where each first occurs, or else the length of `src`."""
         best = self.reduce(reduction)
-        place = self.statistic(js.segment_argmin if reduction == "min" else js.segment_argmax)
+        find = js.segment_argmin if reduction == "min" else js.segment_argmax
+        place = self.statistic(find, fill_value=-1)  # the default would pass for strict mode's mark
         no_winner = place == -1
         if self.out is not None:
             no_winner |= (best == self.out) | jnp.isnan(self.out)
@@ -203,6 +241,18 @@ def read_by_indptr(
     return where.per_lane(in_lane, data, 0 if start is None else start)
 
 
+def expanded(name: str, src: Input, other: Input, dim: int) -> jax.Array:
+    data, shape = as_data(name, src, "src"), as_data(name, other, "other").shape
+    axis = as_axis(name, dim, "other", shape)
+    spans = (axis,) if data.ndim == 1 else tuple(range(data.ndim))
+    if not _broadcasts(data, spans, shape):
+        raise ValueError(
+            f"{name}: src has shape {data.shape}, which does not broadcast to axes {spans} of "
+            f"other {shape}. A vector lies along dim, and anything else along the leading axes."
+        )
+    return jax.lax.broadcast_in_dim(data, shape, spans)
+
+
 def _expand(
     name: str, indptr: Array, shape: Shape, total: int, options: Mapping[str, Any]
 ) -> tuple[Index, js.Segments | None]:
@@ -221,6 +271,11 @@ def _expand(
     segments = prepare(ends.positions)
     index = dataclasses.replace(ends, positions=segments.ids)
     return index, segments if len(ends.spans) == 1 else None
+
+
+def _joined(first: Array, second: Array, axis: int) -> jax.Array:
+    whole = unsharded(jnp.asarray(first), [axis])
+    return jnp.concatenate([whole, sharded_like(jax.typeof(whole), jnp.asarray(second))], axis)
 
 
 def _last_axis(name: str, argument: str, index: Array, src: Array) -> int:
@@ -278,13 +333,15 @@ def _as_src_and_out(name: str, src: Input, out: Input | None) -> tuple[Array, Ar
     return data, start
 
 
+def _broadcasts(x: Array, spans: tuple[int, ...], shape: Shape, free: int = -1) -> bool:
+    sizes = zip(spans, x.shape, strict=True)
+    return x.ndim <= len(shape) and all(n in (1, shape[axis]) or axis == free for axis, n in sizes)
+
+
 def _check_broadcast(
     name: str, argument: str, index: Array, spans: tuple[int, ...], shape: Shape, free: int = -1
 ) -> None:
-    if index.ndim > len(shape) or any(
-        size not in (1, shape[axis]) and axis != free
-        for axis, size in zip(spans, index.shape, strict=True)
-    ):
+    if not _broadcasts(index, spans, shape, free):
         raise ValueError(
             f"{name}: {argument} has shape {index.shape}, which does not broadcast to axes {spans} "
             f"of src {shape}. A vector lies along the reduced axis, and anything else along the "

@@ -14,16 +14,21 @@ from collections.abc import Mapping
 from typing import Unpack
 
 import jax
-import jax.numpy as jnp
 
 import jaxscatter as js
-from jaxscatter._dtypes import float_dtype, widen
 from jaxscatter._ops.options import ExecutionOptions, ReductionName, as_flag
 from jaxscatter._ops.values import Input
-from jaxscatter.frontends._torch_groups import by_index, by_indptr, read_by_index, read_by_indptr
+from jaxscatter.frontends._torch_groups import (
+    by_index,
+    by_indptr,
+    expanded,
+    read_by_index,
+    read_by_indptr,
+)
 from jaxscatter.frontends._torch_index import Options, as_reduction
 
 __all__ = [
+    "broadcast",
     "gather_coo",
     "gather_csr",
     "scatter",
@@ -37,8 +42,18 @@ __all__ = [
     "scatter_softmax",
     "scatter_std",
     "scatter_sum",
+    "segment_add_coo",
+    "segment_add_csr",
     "segment_coo",
     "segment_csr",
+    "segment_max_coo",
+    "segment_max_csr",
+    "segment_mean_coo",
+    "segment_mean_csr",
+    "segment_min_coo",
+    "segment_min_csr",
+    "segment_sum_coo",
+    "segment_sum_csr",
 ]
 
 _Reductions = Mapping[str, ReductionName]
@@ -199,18 +214,7 @@ def scatter_std(
       Array([2., 0., 0.], dtype=float32)
     """
     groups = by_index("scatter_std", src, index, dim, out, dim_size, options)
-    ddof = int(as_flag("scatter_std", "unbiased", unbiased))
-    if groups.out is None:
-        return groups.statistic(js.segment_std, ddof=ddof)
-    variance = groups.statistic(
-        lambda x, *ids, **rest: js.segment_var(widen(x), *ids, ddof=ddof, **rest)
-    )
-    freedom = jnp.maximum(groups.count() - ddof, 1).astype(variance.dtype)
-    variance += jnp.asarray(groups.out, variance.dtype) / freedom
-    flat = variance == 0  # where the root's slope is infinite
-    return jnp.where(flat, 0, jnp.sqrt(jnp.where(flat, 1, variance))).astype(
-        float_dtype(groups.out.dtype)
-    )
+    return groups.deviation(int(as_flag("scatter_std", "unbiased", unbiased)))
 
 
 def scatter_logsumexp(
@@ -232,12 +236,8 @@ def scatter_logsumexp(
       Array([1000.,    0.,    4.], dtype=float32)
     """
     groups = by_index("scatter_logsumexp", src, index, dim, out, dim_size, options)
-    if groups.out is None:
-        return groups.statistic(js.segment_logsumexp, fill_value=0)
-    result = groups.statistic(js.segment_logsumexp)
-    start = jnp.asarray(groups.out, result.dtype)
-    nothing = (start == -jnp.inf) & (result == -jnp.inf)  # where the slopes of logaddexp are NaN
-    return jnp.where(nothing, -jnp.inf, jnp.logaddexp(jnp.where(nothing, 0, start), result))
+    # In one reduction, since a rounded partial result would misweigh the slopes of large terms.
+    return groups.with_out_as_entries().statistic(js.segment_logsumexp, fill_value=0)
 
 
 def scatter_softmax(
@@ -295,6 +295,79 @@ def segment_coo(
     return groups.mean(toward_zero=True) if reduction == "mean" else groups.reduce(reduction)
 
 
+def segment_sum_coo(
+    src: Input,
+    index: Input,
+    out: Input | None = None,
+    dim_size: int | None = None,
+    **options: Unpack[Options],
+) -> jax.Array:
+    """`segment_coo` with `reduce="sum"`. Also named `segment_add_coo`.
+
+    Examples:
+      >>> from jaxscatter.frontends import torch_scatter
+      >>> torch_scatter.segment_sum_coo([1.0, 2.0, 4.0], [0, 0, 2])
+      Array([3., 0., 4.], dtype=float32)
+    """
+    return by_index("segment_sum_coo", src, index, None, out, dim_size, options).reduce("add")
+
+
+segment_add_coo = segment_sum_coo
+
+
+def segment_mean_coo(
+    src: Input,
+    index: Input,
+    out: Input | None = None,
+    dim_size: int | None = None,
+    **options: Unpack[Options],
+) -> jax.Array:
+    """`segment_coo` with `reduce="mean"`.
+
+    Examples:
+      >>> from jaxscatter.frontends import torch_scatter
+      >>> torch_scatter.segment_mean_coo([1.0, 2.0, 4.0], [0, 0, 2])
+      Array([1.5, 0. , 4. ], dtype=float32)
+    """
+    return by_index("segment_mean_coo", src, index, None, out, dim_size, options).mean(
+        toward_zero=True
+    )
+
+
+def segment_min_coo(
+    src: Input,
+    index: Input,
+    out: Input | None = None,
+    dim_size: int | None = None,
+    **options: Unpack[Options],
+) -> tuple[jax.Array, jax.Array]:
+    """`segment_coo` with `reduce="min"`, and the positions as in `scatter_min`.
+
+    Examples:
+      >>> from jaxscatter.frontends import torch_scatter
+      >>> torch_scatter.segment_min_coo([1.0, 2.0, 4.0], [0, 0, 2])
+      (Array([1., 0., 4.], dtype=float32), Array([0, 3, 2], dtype=int32))
+    """
+    return by_index("segment_min_coo", src, index, None, out, dim_size, options).extreme("min")
+
+
+def segment_max_coo(
+    src: Input,
+    index: Input,
+    out: Input | None = None,
+    dim_size: int | None = None,
+    **options: Unpack[Options],
+) -> tuple[jax.Array, jax.Array]:
+    """`segment_coo` with `reduce="max"`, and the positions as in `scatter_max`.
+
+    Examples:
+      >>> from jaxscatter.frontends import torch_scatter
+      >>> torch_scatter.segment_max_coo([1.0, 2.0, 4.0], [0, 0, 2])
+      (Array([2., 0., 4.], dtype=float32), Array([1, 3, 2], dtype=int32))
+    """
+    return by_index("segment_max_coo", src, index, None, out, dim_size, options).extreme("max")
+
+
 def segment_csr(
     src: Input,
     indptr: Input,
@@ -319,6 +392,61 @@ def segment_csr(
     reduction = as_reduction("segment_csr", reduce, _SEGMENT)
     groups = by_indptr("segment_csr", src, indptr, out, options)
     return groups.mean(toward_zero=True) if reduction == "mean" else groups.reduce(reduction)
+
+
+def segment_sum_csr(
+    src: Input, indptr: Input, out: Input | None = None, **options: Unpack[ExecutionOptions]
+) -> jax.Array:
+    """`segment_csr` with `reduce="sum"`. Also named `segment_add_csr`.
+
+    Examples:
+      >>> from jaxscatter.frontends import torch_scatter
+      >>> torch_scatter.segment_sum_csr([1.0, 2.0, 4.0], [0, 2, 2, 3])
+      Array([3., 0., 4.], dtype=float32)
+    """
+    return by_indptr("segment_sum_csr", src, indptr, out, options).reduce("add")
+
+
+segment_add_csr = segment_sum_csr
+
+
+def segment_mean_csr(
+    src: Input, indptr: Input, out: Input | None = None, **options: Unpack[ExecutionOptions]
+) -> jax.Array:
+    """`segment_csr` with `reduce="mean"`.
+
+    Examples:
+      >>> from jaxscatter.frontends import torch_scatter
+      >>> torch_scatter.segment_mean_csr([1.0, 2.0, 4.0], [0, 2, 2, 3])
+      Array([1.5, 0. , 4. ], dtype=float32)
+    """
+    return by_indptr("segment_mean_csr", src, indptr, out, options).mean(toward_zero=True)
+
+
+def segment_min_csr(
+    src: Input, indptr: Input, out: Input | None = None, **options: Unpack[ExecutionOptions]
+) -> tuple[jax.Array, jax.Array]:
+    """`segment_csr` with `reduce="min"`, and the positions as in `scatter_min`.
+
+    Examples:
+      >>> from jaxscatter.frontends import torch_scatter
+      >>> torch_scatter.segment_min_csr([1.0, 2.0, 4.0], [0, 2, 2, 3])
+      (Array([1., 0., 4.], dtype=float32), Array([0, 3, 2], dtype=int32))
+    """
+    return by_indptr("segment_min_csr", src, indptr, out, options).extreme("min")
+
+
+def segment_max_csr(
+    src: Input, indptr: Input, out: Input | None = None, **options: Unpack[ExecutionOptions]
+) -> tuple[jax.Array, jax.Array]:
+    """`segment_csr` with `reduce="max"`, and the positions as in `scatter_max`.
+
+    Examples:
+      >>> from jaxscatter.frontends import torch_scatter
+      >>> torch_scatter.segment_max_csr([1.0, 2.0, 4.0], [0, 2, 2, 3])
+      (Array([2., 0., 4.], dtype=float32), Array([1, 3, 2], dtype=int32))
+    """
+    return by_indptr("segment_max_csr", src, indptr, out, options).extreme("max")
 
 
 def gather_coo(
@@ -350,3 +478,15 @@ def gather_csr(
       Array([3., 3., 4.], dtype=float32)
     """
     return read_by_indptr("gather_csr", src, indptr, out, options)
+
+
+def broadcast(src: Input, other: Input, dim: int) -> jax.Array:
+    """Expands `src` to the shape of `other`, as `scatter` does an index: `utils.broadcast`.
+
+    Examples:
+      >>> from jaxscatter.frontends import torch_scatter
+      >>> torch_scatter.broadcast([4, 5], jnp.zeros((2, 3)), 0)
+      Array([[4, 4, 4],
+             [5, 5, 5]], dtype=int32)
+    """
+    return expanded("broadcast", src, other, dim)
