@@ -6,11 +6,13 @@ tuples (`scatter_nd`, `gather_nd`). `gather_reduce` gathers, weighs and reduces 
 `Segments` prepares ids for reuse. The functions share these keywords:
 
     mode: what an index out of range does.
-        "strict" (the default, but for segments) raises `IndexError` for concrete indices. For
-        traced ones a gather reads the fill value, and a scatter writes it to position 0.
-        "drop" or "fill" ignores it, "clip" moves it to the nearest position, and "wrap" takes it
-        modulo the axis. "checkify" is strict and also reports to `jax.experimental.checkify`.
-        "promise_in_bounds" leaves the result unspecified, but memory safe.
+        "strict" (the default) raises. Where compiled code cannot, as on a GPU, the result and its
+        derivatives hold NaN. Segment ids are strict too by default, except for padding: a negative
+        id, or `num_segments` itself.
+        "drop" or "fill" ignores it, and a gather reads 0 or JAX's fill value. "clip" moves it to
+        the nearest position, and "wrap" takes it modulo the axis. "checkify" marks the result and
+        reports to `jax.experimental.checkify`. "promise_in_bounds" leaves the result unspecified,
+        but memory safe.
     wrap_negative_indices: whether -1 is the last position. True, but never for segment ids.
     indices_are_sorted, unique_indices: promises that may speed a call up. No derivative needs them.
     deterministic: whether every run must give the same bits on a GPU, as it does on the CPU.

@@ -26,6 +26,11 @@ def is_inexact(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, np.inexact)
 
 
+def has_nan(dtype: DTypeLike) -> bool:
+    """Floats of four or six bits have none."""
+    return is_inexact(dtype) and bool(np.isnan(np.array(np.nan, dtype)))
+
+
 def is_narrow_float(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, np.floating) and np.dtype(dtype).itemsize < 4
 
@@ -64,8 +69,24 @@ def on_bits(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array
     if kind(dtype) == "bool":
         return function(*(x.astype(np.uint8) for x in arrays)).astype(bool)
     bits = jnp.dtype(f"uint{jax.dtypes.itemsize_bits(dtype)}")
-    words = (lax.bitcast_convert_type(x, bits).astype(f"u{dtype.itemsize}") for x in arrays)
-    return lax.bitcast_convert_type(function(*words).astype(bits), dtype)
+
+    def as_integers(*arrays: jax.Array) -> jax.Array:
+        words = (lax.bitcast_convert_type(x, bits).astype(f"u{dtype.itemsize}") for x in arrays)
+        return lax.bitcast_convert_type(function(*words).astype(bits), dtype)
+
+    return with_bit_casts(dtype, as_integers, function, *arrays)
+
+
+def with_bit_casts(
+    dtype: DTypeLike,
+    function: Callable[..., jax.Array],
+    without: Callable[..., jax.Array],
+    *arrays: jax.Array,
+) -> jax.Array:
+    """Runs `function`, or `without` for float64 on a TPU, which emulates it and has no bits."""
+    if dtype != np.float64:
+        return function(*arrays)
+    return lax.platform_dependent(*arrays, tpu=without, default=function)
 
 
 def position_dtype(length: Any) -> np.dtype:

@@ -13,13 +13,35 @@ A fused operation can also read a second table, the *source*, through indices of
 """
 
 import dataclasses
+import itertools
 import math
 from typing import Any, Literal
 
 Shape = tuple[Any, ...]  # dimensions are symbolic under `jax.export`
 Side = Literal["table", "values", "source"]
-# Indices that only the caller says are ascending are checked before a kernel relies on it.
+# No caller is trusted: "promised" becomes "ascending" only behind a check in the running program.
 Order = Literal["any", "promised", "ascending"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """A demand that a call's indices be valid, with what its error message needs.
+
+    Attributes:
+      function: the public function that was called.
+      arguments: the caller's name for each array of indices.
+      pads: whether a negative index, or one that equals the length, is valid as padding.
+      raises: whether a bad index raises where it can. If not, it only marks the result.
+      batched: whether `vmap` gave the indices a batch, some of whose results may be thrown away.
+      remedy: what to do about a bad number that is no index, so that no mode applies to it.
+    """
+
+    function: str
+    arguments: tuple[str, ...]
+    pads: bool = False
+    raises: bool = True
+    batched: bool = False
+    remedy: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,17 +58,25 @@ class Indexing:
     deterministic: bool = False
     implementation: str | None = None
     in_bounds: bool = False  # a promise that only ONNX export uses: its runtimes check the range
+    most_at_one_position: int | None = None  # a promise of our own rewrites of long sums
+    check: Check | None = None
 
     def replace(self, **changes: Any) -> "Indexing":
         return dataclasses.replace(self, **changes)
 
+    def unchecked(self) -> "Indexing":
+        """For the steps of a call whose indices are checked elsewhere."""
+        return self.replace(check=None)
+
     def resolved(self, *, unique: bool = False) -> "Indexing":
         """For indices of our own making, which are in range or meant to be dropped."""
         changes = {"mode": "drop", "wrap_negative": False, "unique": unique, "in_bounds": False}
-        return self.without_promises().replace(**changes)
+        return self.without_promises().unchecked().replace(**changes)
 
     def without_promises(self) -> "Indexing":
-        return self.replace(unique=False, unique_sources=False, order="any")
+        return self.replace(
+            unique=False, unique_sources=False, order="any", most_at_one_position=None
+        )
 
     def for_xla_to_partition(self) -> "Indexing":
         """For steps that leave an explicit mesh to XLA, where no kernel can be insisted on."""
@@ -54,7 +84,9 @@ class Indexing:
 
     def turned_around(self) -> "Indexing":
         """For the call in which the table and the source trade places."""
-        return self.replace(unique=self.unique_sources, unique_sources=self.unique, order="any")
+        check = self.check and dataclasses.replace(self.check, arguments=self.check.arguments[::-1])
+        swapped = {"unique": self.unique_sources, "unique_sources": self.unique, "check": check}
+        return self.without_promises().replace(**swapped)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +133,14 @@ class Layout:
     def row(self) -> Any:
         """How many values share each index."""
         return math.prod(self.values) // math.prod(self.per_index().values)
+
+    @property
+    def contiguous_row(self) -> Any:
+        """How many of the values that share an index lie side by side."""
+        shared = itertools.takewhile(
+            lambda axis: self.indices[axis] == 1, range(-1, ~self.inner, -1)
+        )
+        return math.prod(self.values[axis] for axis in shared)
 
     @property
     def update_axes(self) -> range:

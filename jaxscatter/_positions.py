@@ -1,13 +1,14 @@
 """Index modes in plain JAX operations. `_cpu.loops.locate` is their twin in the kernels."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxscatter._dtypes import default_fill, position_dtype
+from jaxscatter._dtypes import position_dtype
 from jaxscatter._layout import Indexing, Layout, Shape
 
 
@@ -50,24 +51,11 @@ def ordinals(layout: Layout) -> jax.Array:
     return lax.iota(position_dtype(layout.updates), math.prod(shape)).reshape(shape)
 
 
-def _least_and_greatest(
-    a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]
-) -> tuple[jax.Array, ...]:
-    return lax.min(a[0], b[0]), lax.max(a[1], b[1])
-
-
-def mark_lost(
-    table: jax.Array, indices: jax.Array, layout: Layout, indexing: Indexing
-) -> jax.Array:
-    """Puts the fill value at position 0 of each lane that has an index out of range."""
-    if layout.is_empty:
-        return table
-    # XLA makes one loop of a reduction with two results, and three of `any` over a comparison.
-    zero, first = np.zeros((), indices.dtype), (1,) * len(layout.sizes)
-    extremes = lax.reduce((indices, indices), (zero, zero), _least_and_greatest, layout.update_axes)
-    lost = ~jnp.logical_and(*(apply_mode(x, layout.sizes, indexing)[1] for x in extremes))
-    lost = lax.expand_dims(lost, range(layout.outer, layout.outer + len(first)))
-    origin = (0,) * table.ndim
-    old = lax.slice(table, origin, layout.with_middle(layout.values, first))
-    new = jnp.where(lost, default_fill(table.dtype), old)
-    return lax.dynamic_update_slice(table, new, origin)
+def ascend(ids: jax.Array, length: Any) -> jax.Array:
+    """Whether a list of ids ascends, or does so up to a tail of ids that are out of range."""
+    keys = apply_mode(ids[:, None], (length,), Indexing(0, 0))[0][:, 0]
+    keys = jnp.minimum(keys, jnp.asarray(length, keys.dtype))
+    steps = tuple(x[:-1] <= x[1:] for x in (ids, keys))
+    # XLA makes one loop of a reduction with two results.
+    both = lax.reduce(steps, (True, True), lambda a, b: (a[0] & b[0], a[1] & b[1]), [0])
+    return both[0] | (both[1] & (ids[:1] >= 0).all())

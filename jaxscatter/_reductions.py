@@ -27,6 +27,7 @@ class Reduction:
       merge: joins the results of two batches of updates, if the updates may be split that way.
       rounds: whether float results depend on the precision and order of accumulation.
       sums: whether rounding error grows with the number of updates until they are lost.
+      free_of_nan: whether the caller deals with NaN apart, so that a result may lose one.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Reduction:
     merge: Callable[[jax.Array, jax.Array], jax.Array] | None = None
     rounds: bool = False
     sums: bool = False
+    free_of_nan: bool = False
 
     def __repr__(self) -> str:
         return self.name

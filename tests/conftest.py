@@ -1,8 +1,6 @@
 """Every test runs with strict promotion, four CPU devices and a kernel cache of its own."""
 
-import collections
 import os
-import random
 import tempfile
 
 import jax
@@ -25,38 +23,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-
-_SMALLEST_SHARED = 6
-
-
-def pytest_addoption(parser):
-    text = "Runs only this share of the cases of each large test that is marked `shared`."
-    parser.addoption(
-        "--share", nargs=2, type=int, default=(0, 1), metavar=("NUMBER", "OF"), help=text
-    )
-
-
-def pytest_collection_modifyitems(config, items):
-    """Compiling every case on every JAX version would not fit in CI's time."""
-
-    def test_of(item):
-        return item.nodeid.rstrip("0123456789")
-
-    (number, shares), cases = config.getoption("share"), collections.Counter(map(test_of, items))
-
-    def share_of(item):
-        marker = item.get_closest_marker("shared")
-        if marker and "to" in marker.kwargs:
-            return marker.kwargs["to"] % shares
-        if marker and cases[test_of(item)] >= _SMALLEST_SHARED:
-            # By lot, since the cases' own numbers follow their parameters.
-            return random.Random(item.nodeid).randrange(shares)
-        return number
-
-    others = [item for item in items if share_of(item) != number]
-    config.hook.pytest_deselected(items=others)
-    items[:] = [item for item in items if item not in others]
 
 
 @pytest.fixture(scope="session", autouse=True)

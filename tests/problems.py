@@ -7,10 +7,11 @@ from functools import cached_property, partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxscatter as js
 from tests import reference
-from tests.support import REDUCTIONS, assert_close, assert_trees_close
+from tests.support import ON_GPU, REDUCTIONS, assert_close, assert_trees_close
 
 FORMS = ("elements", "slices", "nd")
 MODES = ("strict", "drop", "fill", "clip", "wrap", "checkify", "promise_in_bounds")
@@ -126,15 +127,20 @@ class Problem:
         rate = _pick(random, (0, 0, 0.03))
         return np.where(random.random(shape) < rate, special, values).astype(self.dtype)
 
-    def indices(self, random):
-        info, shape = np.iinfo(self.index_dtype), self.index_shape
+    @cached_property
+    def sizes(self):
+        """The length of the axis that each index addresses."""
+        shape = self.index_shape
         if self.form == "nd":
             along = self.axes["index_axis"] % len(shape)
             sizes = self.shape[self.axes["batch_dims"] :][: shape[along]]
             sizes = np.reshape(sizes, [-1 if axis == along else 1 for axis in range(len(shape))])
         else:
             sizes = np.array(self.shape[self.axes["axis"]])
-        sizes = np.broadcast_to(sizes.astype(int), shape)
+        return np.broadcast_to(sizes.astype(int), shape)
+
+    def indices(self, random):
+        info, shape, sizes = np.iinfo(self.index_dtype), self.index_shape, self.sizes
         indices = np.asarray(random.random(shape) * sizes).astype(int).astype(object)
         rate = _pick(random, (0, 0.02, 0.3))
         for at in np.argwhere(random.random(shape) < rate):
@@ -188,7 +194,12 @@ class Problem:
             expected = getattr(reference, self.kind)(self.form, *whole, **self.axes, **self.options)
             specified = self._is_specified(whole[1])
             before = [x.tobytes() for x in arguments]
+            raises = place is tuple and not ON_GPU and self._is_refused(whole[1])
             for implementation, run in compiled.items():
+                if raises:
+                    with pytest.raises(jax.errors.JaxRuntimeError, match="out of range"):
+                        jax.block_until_ready(run(*arguments))
+                    continue
                 actual = np.asarray(run(*arguments))
                 assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
                 if specified:
@@ -196,6 +207,11 @@ class Problem:
             assert before == [x.tobytes() for x in arguments]
 
         return check
+
+    def _is_refused(self, indices):
+        least = -self.sizes * self.options["wrap_negative_indices"]
+        exact = indices.astype(object)
+        return self.options["mode"] == "strict" and np.any((exact < least) | (exact >= self.sizes))
 
     def _is_specified(self, indices):
         """Whether the call keeps its promises. If not, it only has to be safe."""
@@ -246,10 +262,11 @@ class Edges:
     def _call(self, implementation, data, sources, ids, weights, **options):
         options |= {
             "implementation": implementation,
+            "mode": "drop",
             "indices_are_sorted": self.order == "promised",
         }
         if self.order == "prepared":
-            ids = js.Segments.from_ids(ids, self.length)
+            ids = js.Segments.from_ids(ids, self.length, mode="drop")
         if self.order == "ascending":
             ids = js.Segments(ids, self.length, None, None)
         if not self.fused:

@@ -3,6 +3,7 @@
 import collections
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -60,7 +61,11 @@ def position(address, shape, mode, wrap_negative_indices):
 
 def gather(form, data, indices, mode="strict", wrap_negative_indices=True, fill_value=None, **axes):
     shape, places = addresses(form, data.shape, indices, **axes)
-    result = np.full(shape, fill_of(data.dtype) if fill_value is None else fill_value, data.dtype)
+    if mode in ("strict", "checkify") and is_inexact(data.dtype):
+        fill_value = np.nan
+    elif fill_value is None:
+        fill_value = 0 if mode == "drop" else fill_of(data.dtype)
+    result = np.full(shape, fill_value, data.dtype)
     for at, address in zip(np.ndindex(shape), places, strict=True):
         source = position(address, data.shape, mode, wrap_negative_indices)
         if source is not None:
@@ -95,7 +100,7 @@ def scatter(
     wrap_negative_indices=True,
     **axes,
 ):
-    """As the package's scatters do with traced indices."""
+    """As the package's scatters do where they cannot raise."""
     shape, places = addresses(form, data.shape, indices, **axes)
     landed, marked = collections.defaultdict(list), []
     for update, address in zip(np.broadcast_to(updates, shape).flat, places, strict=True):
@@ -133,6 +138,7 @@ def segments(name, data, ids, length, axis=0, ddof=0):
         np.promote_types(np.float64, np.complex64 if data.dtype.kind == "c" else "f")
     )
     flat, ids = flat.reshape(*before, ids.size, *after), ids.ravel()
+    lowest = np.iinfo(jax.dtypes.canonicalize_dtype(int)).min
     statistic, empty = {
         "sum": (np.sum, 0),
         "prod": (np.prod, 1),
@@ -141,8 +147,8 @@ def segments(name, data, ids, length, axis=0, ddof=0):
         "mean": (np.mean, 0),
         "var": (lambda x: np.var(x, ddof=ddof) if len(x) > ddof else 0, 0),
         "std": (lambda x: np.std(x, ddof=ddof) if len(x) > ddof else 0, 0),
-        "argmin": (np.argmin, -1),
-        "argmax": (np.argmax, -1),
+        "argmin": (np.argmin, lowest),
+        "argmax": (np.argmax, lowest),
         "logsumexp": (_logsumexp, -np.inf),
         "softmax": (lambda x: np.exp(_log_softmax(x)), 0),
         "log_softmax": (_log_softmax, -np.inf),

@@ -13,7 +13,8 @@ from absl.testing import parameterized
 from jax.sharding import NamedSharding, PartitionSpec
 
 ON_CPU = ("xla", "native")
-IMPLEMENTATIONS = ("xla", "gpu") if jax.default_backend() == "gpu" else ON_CPU
+ON_GPU = jax.default_backend() == "gpu"
+IMPLEMENTATIONS = ("xla", "gpu") if ON_GPU else ON_CPU
 REDUCTIONS = ("update", "add", "sub", "mul", "mean", "min", "max")
 ROOT = pathlib.Path(__file__).parent.parent
 

@@ -23,7 +23,6 @@ def start(cache, prelude=""):
     return start_python("-c", prelude + PROGRAM, JAXSCATTER_CACHE_DIR=str(cache))
 
 
-@pytest.mark.shared(to=0)
 def test_filled_by_two_processes_then_damaged(tmp_path):
     outputs = [output_of(process) for process in [start(tmp_path), start(tmp_path)]]
     assert "compiled\n" in outputs

@@ -5,7 +5,6 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from absl.testing import parameterized
 from jax.test_util import check_grads
 
@@ -13,8 +12,6 @@ import jaxscatter as js
 from tests import reference
 from tests.problems import FORMS
 from tests.support import IMPLEMENTATIONS, REDUCTIONS, assert_close, assert_trees_close, on_both
-
-pytestmark = pytest.mark.shared
 
 SHAPE = (2, 3, 2)
 CALLS = {  # each has duplicates, an untouched position, a negative index and one out of range

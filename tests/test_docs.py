@@ -54,7 +54,6 @@ def test_site(tmp_path):
 
 
 @pytest.mark.parametrize("example", ["gcn", "gat"])
-@pytest.mark.shared(to=0)
 def test_graph_network_learns(example):
     output = output_of(start_python(f"examples/{example}.py", PYTHONPATH=str(ROOT)))
     pattern = r"accuracy ([\d.]+)%.* (\d+) CPU kernel calls"

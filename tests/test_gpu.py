@@ -8,7 +8,6 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from absl.testing import parameterized
 
 import jaxscatter as js
@@ -17,8 +16,6 @@ from tests import reference
 from tests.calls import CALLS
 from tests.problems import DTYPES, FORMS, Edges, Problem
 from tests.support import assert_close, assert_trees_close, lowered_text
-
-pytestmark = pytest.mark.shared
 
 _SMALL = {
     "FEW_BINS": 4,

@@ -37,7 +37,6 @@ def added(data, indices, updates):
 
 
 class MemorySafetyTest(parameterized.TestCase):
-    @pytest.mark.shared(to=1)
     def test_fuzzed_calls_reach_every_schedule(self):
         reached = fuzz.run(range(175), inputs=6)
         self.assertContainsSubset(

@@ -17,8 +17,6 @@ from tests.support import assert_close, assert_trees_close, cpu_mesh, lowered_te
 from tests.test_derivatives import all_derivatives
 from tests.test_transforms import looped, subsets
 
-pytestmark = pytest.mark.shared
-
 REDUCTIONS = ("add", "mean", "min", "max")
 inf, nan = np.inf, np.nan
 

@@ -13,8 +13,6 @@ from tests import fake_xla, reference
 from tests.support import assert_close, assert_trees_close, on_both
 from tests.test_segments import NAMES, SMOOTH, segment
 
-pytestmark = pytest.mark.shared
-
 
 class BuildingTest(parameterized.TestCase):
     @parameterized.product(shape=((0,), (), (50,), (6, 7), (70_000,)), dtype=("i1", "u4", "i8"))

@@ -5,15 +5,12 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from absl.testing import parameterized
 
 import jaxscatter as js
 from tests import reference
 from tests.support import IMPLEMENTATIONS, assert_close, assert_trees_close, on_both
 from tests.test_derivatives import all_derivatives
-
-pytestmark = pytest.mark.shared
 
 SMOOTH = ("sum", "prod", "min", "max", "mean", "var", "std", "logsumexp", "softmax", "log_softmax")
 NAMES = (*SMOOTH, "argmin", "argmax")

@@ -28,7 +28,7 @@ from tests.support import (
     uses_kernel,
 )
 
-pytestmark = [pytest.mark.cpu, pytest.mark.shared]
+pytestmark = pytest.mark.cpu
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 KINDS = (AUTO, EXPLICIT)
@@ -358,7 +358,6 @@ class ShardMapTest(parameterized.TestCase):
         assert_trees_close(actual, on_one_device(name), 1e-5)
 
 
-@pytest.mark.shared(to=0)
 def test_two_processes_match_one():
     environment = {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
     output = output_of(start_python("examples/distributed.py", "--steps=40", **environment))

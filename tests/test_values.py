@@ -15,8 +15,6 @@ from tests import reference
 from tests.problems import DTYPES, FORMS, Problem, allows
 from tests.support import IMPLEMENTATIONS, REDUCTIONS, assert_close, on_both
 
-pytestmark = pytest.mark.shared
-
 OPERATIONS = ("gather", *REDUCTIONS)
 
 

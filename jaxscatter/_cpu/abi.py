@@ -16,7 +16,7 @@ from jaxscatter._cpu import interrupts
 
 MAJOR, MINOR = 0, 3  # every supported jaxlib accepts this version, and none accepts a newer one
 METADATA_EXTENSION = 1
-RESOURCE_EXHAUSTED = 8
+RESOURCE_EXHAUSTED, OUT_OF_RANGE = 8, 11
 
 
 def words(name: str, fields: str) -> Any:
@@ -53,6 +53,14 @@ EXTENSION = words(
     "extension_base_struct_size extension_base_type extension_base_next metadata",
 )
 METADATA = words("Metadata", f"struct_size {_VERSION} traits state_type_id_type_id")
+# What each of our handlers answers when XLA asks for its metadata, as offsets and values.
+HANDLER_METADATA = (
+    (METADATA.api_version_struct_size, 24),
+    (METADATA.api_version_extension_start, 0),
+    (METADATA.api_version_major_version, MAJOR | MINOR << 32),
+    (METADATA.traits, 0),
+    (METADATA.state_type_id_type_id, 0),
+)
 
 # The argument structs of the API's functions. `intrinsics.call_api` fills them in this order.
 ERROR_CREATE = _struct("Error_Create_Args", "message errc")

@@ -71,6 +71,13 @@ class Arithmetic:
             return known[atom]
 
         for equation in jaxpr.eqns:
+            if equation.primitive.name == "platform_index":
+                continue
+            if equation.params.get("branches_platforms"):  # the last branch is the default
+                inputs = [read(atom) for atom in equation.invars[1:]]
+                outputs = self.evaluate(equation.params["branches"][-1].jaxpr, inputs)
+                known.update(zip(equation.outvars, outputs, strict=True))
+                continue
             inputs = [read(atom) for atom in equation.invars]
             if called := next(iter(jaxprs_in_params(equation.params)), None):
                 outputs = self.evaluate(called, inputs)
@@ -106,6 +113,10 @@ class Arithmetic:
                 return builder.fdiv(*x)
             case "and" | "or":
                 return getattr(builder, f"{name}_")(*x)
+            case "xor":
+                return builder.xor(*x)
+            case "shift_right_logical":
+                return builder.lshr(*x)
             case "shift_left":
                 return builder.shl(*x)
             case "shift_right_arithmetic":

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
+import numpy as np
 from llvmlite import ir
 
 from jaxscatter._cpu.arithmetic import INT32, POINTER, WORD, Arithmetic, declare
@@ -11,6 +12,7 @@ from jaxscatter._cpu.formats import BATCH, BUFFER, SLAB
 from jaxscatter._cpu.kernel import Kernel
 from jaxscatter._cpu.rows import Rows, slab_words
 from jaxscatter._dtypes import arithmetic_dtype
+from jaxscatter._samples import BLOCK, place_in_block
 
 ENTRY = "entry"
 _ZERO = WORD(0)
@@ -66,6 +68,7 @@ def emit(kernel: Kernel) -> str:
     rows = Rows(builder, kernel, slab)
     with rows.range(rows.word(SLAB.outer), 1) as a, rows.range(rows.word(SLAB.middle), 1) as b:
         builder.call(module.get_global("prefetch_run"), [slab, a, b, WORD(0), WORD(0)])
+        builder.store(WORD(0), rows.word_address(SLAB.next_sample))
         arguments = [slab, a, b, *operations]
         builder.call(declare(module, kernel.loop, arguments), arguments)
     builder.ret(rows.word(SLAB.lost))
@@ -123,6 +126,8 @@ class _Operation(Rows):
     def apply(self) -> None:
         if self.kernel.body is None:
             return
+        if self.kernel.spilling:  # even if the source is missing, since the spill is read later
+            self._spill_at_sample()
         if len(self.kernel.indices) > 1:
             self.source = self._locate(1)
             self._miss_if_negative(self.source)
@@ -252,6 +257,34 @@ class _Operation(Rows):
                 self.counters[1] = builder.add(middle, WORD(ahead))
                 length = builder.mul(self.word(count), self.field(number, step))
                 self.prefetch_lines(self.address(number), length)
+
+    def _spill_at_sample(self) -> None:
+        """Ordinals ascend along a loop, so until the next sample one comparison is enough."""
+        builder, spills = self.builder, len(self.kernel.buffers) - 2
+        ordinal = builder.ptrtoint(self.address(spills + 1), WORD)
+        output = self.kernel.operands[0]
+
+        def chunk(arithmetic: Arithmetic, start: ir.Value) -> Sequence[ir.Value]:
+            total = arithmetic.load(self.element(0, start), output.dtype, repeats=False)
+            builder.store(total, self.element(spills, start), align=1)
+            return [arithmetic.load(self.word_address(SLAB.fill), output.dtype, repeats=True)]
+
+        reached = builder.icmp_signed(">=", ordinal, self.word(SLAB.next_sample))
+        with builder.if_then(reached, likely=False):
+            self.sample = builder.udiv(ordinal, WORD(BLOCK))
+            own, later = (self._sampled(builder.add(self.sample, WORD(n))) for n in range(2))
+            following = builder.add(ordinal, self.field(spills + 1, BUFFER.inner))
+            upcoming = builder.select(builder.icmp_signed("<=", following, own), own, later)
+            builder.store(upcoming, self.word_address(SLAB.next_sample))
+            with builder.if_then(builder.icmp_signed("==", ordinal, own)), self.each_piece():
+                self.write_piece(chunk)
+
+    def _sampled(self, block: ir.Value) -> ir.Value:
+        """The ordinal of a block's sample."""
+        builder, jaxpr = self.builder, jax.make_jaxpr(place_in_block)(np.uint32(0)).jaxpr
+        (place,) = Arithmetic(builder, 1).evaluate(jaxpr, [self._vector([block], INT32)])
+        place = builder.zext(builder.extract_element(place, WORD(0)), WORD)
+        return builder.add(builder.mul(block, WORD(BLOCK)), place)
 
     def _vector(self, words: Sequence[ir.Value], element: ir.Type) -> ir.Value:
         vector = ir.Constant(ir.VectorType(element, len(words)), None)

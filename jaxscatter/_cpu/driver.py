@@ -8,7 +8,7 @@ touches nothing but the job, which is freed by whoever leaves it last.
 from typing import Any
 
 from jaxscatter._cpu import abi
-from jaxscatter._cpu.abi import API, EXTENSION, FRAME, METADATA
+from jaxscatter._cpu.abi import API, EXTENSION, FRAME
 from jaxscatter._cpu.formats import (
     AXIS,
     BUFFER,
@@ -16,6 +16,7 @@ from jaxscatter._cpu.formats import (
     LINKS,
     MOST_RESULTS,
     NEST,
+    NOWHERE,
     PLAN,
     RESULT,
     SLAB,
@@ -43,11 +44,8 @@ def execute(frame: Any, links_address: int) -> int:
     extension = frame[FRAME.extension_start]
     if extension and at(extension)[EXTENSION.extension_base_type] & 0xFF == abi.METADATA_EXTENSION:
         metadata = at(at(extension)[EXTENSION.metadata])
-        metadata[METADATA.api_version_struct_size] = 24
-        metadata[METADATA.api_version_extension_start] = 0
-        metadata[METADATA.api_version_major_version] = abi.MAJOR | abi.MINOR << 32
-        metadata[METADATA.traits] = 0
-        metadata[METADATA.state_type_id_type_id] = 0
+        for offset, value in abi.HANDLER_METADATA:
+            metadata[offset] = value
         return 0
 
     api, links, arguments = at(frame[FRAME.api]), at(links_address), at(frame[FRAME.args_args])
@@ -93,6 +91,9 @@ def execute(frame: Any, links_address: int) -> int:
         if links[LINKS.advise] and size >= _HUGE_RESULT:
             # Faulting a fresh result in by small pages costs more than computing it.
             call(links[LINKS.advise], result & -_PAGE, size + result % _PAGE, _MADV_HUGEPAGE)
+    job[_ARGUMENTS + NOWHERE] = 0
+    if plan[PLAN.report]:
+        at(job[_ARGUMENTS + plan[PLAN.report]])[0] = 0
 
     for _ in range(workers - 1):
         schedule = api[API.ThreadPool_Schedule]
@@ -146,8 +147,6 @@ def run_task(job: Any, slot: int, task: int) -> int:
     for number in range(plan[PLAN.nest_count]):
         nest = at(nest_address)
         nest_address += 8 * nest[NEST.length]
-        if nest[NEST.only_if_lost] and not lost:
-            continue
         buffers, rank = nest[NEST.buffer_count], nest[NEST.rank]
         axes, axis_words = NEST.sources + buffers, AXIS.moves + 2 * buffers
         addresses = nest[NEST.first_buffer] + BUFFER.address
@@ -187,4 +186,6 @@ def run_task(job: Any, slot: int, task: int) -> int:
                 break
             lost |= call(links[LINKS.loops + number], slab)
             slabs_done += 1
+    if lost and plan[PLAN.report]:
+        fetch_add(at(job[_ARGUMENTS + plan[PLAN.report]]), 0, 1)
     return 0

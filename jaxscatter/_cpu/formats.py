@@ -9,18 +9,20 @@ pieces of equal width.
 from jaxscatter._cpu.abi import words
 
 SLAB_RANK = 5
-MOST_RESULTS = 4
+MOST_RESULTS = 5
 BATCH = 8  # single elements are visited this many at a time
 
 # `grain` tasks are claimed at a time. A worker's memory is `slab_bytes` and then `tile_bytes`.
+# `report` is the source of a result that tells whether any index was out of range, or 0 for none.
 # The nests follow the size of each result.
-PLAN = words("Plan", "tasks grain slab_bytes tile_bytes nest_count result_bytes")
+PLAN = words("Plan", "tasks grain slab_bytes tile_bytes report nest_count result_bytes")
 FIRST_NEST = PLAN.result_bytes + MOST_RESULTS
 
 # After the header: the source of each buffer, the axes, and the slab's template.
-NEST = words("Nest", "length only_if_lost buffer_count first_buffer rank slab_length sources")
-# A source is the number of one of the call's arguments, `TILE`, or `RESULT - n` for result n.
-TILE, RESULT = -1, -2
+NEST = words("Nest", "length buffer_count first_buffer rank slab_length sources")
+# A source is the number of one of the call's arguments, `TILE`, or `RESULT - n` for result n. A
+# buffer from `NOWHERE` has no memory: its address only counts.
+NOWHERE, TILE, RESULT = -1, -2, -3
 
 # A task takes block `task // divisor % blocks`. For each buffer, `moves` holds the bytes from one
 # element to the next and from one block to the next. If `bounds` is not -1, the task starts and
@@ -33,7 +35,7 @@ BOUNDS = words("Bounds", "positions positions_end updates updates_end")
 SLAB = words(
     "Slab",
     "outer middle inner pieces width task lost mode wrap_negative owners position_shift "
-    "update_shift fill fill_high source_size sizes",
+    "update_shift fill fill_high next_sample source_size sizes",
 )
 BUFFER = words("SlabBuffer", "address outer middle inner piece position")
 MODE = words("Mode", "drop clip wrap")

@@ -17,14 +17,14 @@ class Access:
     """How a loop uses one buffer.
 
     Attributes:
-      side: which position offsets the buffer. Values have none.
+      side: which position offsets the buffer. Values have none, and spills a sample's number.
       repeats: whether one element stands for a whole piece of a row. An output gets their sum.
       inner_step, piece_step, position_step: the bytes to the next one, if they are built in.
       prefetch: "row" fetches the row of a later value, and "run" all that a later inner loop uses.
     """
 
     dtype: np.dtype
-    side: Side
+    side: Side | Literal["spills"]
     repeats: bool = False
     inner_step: int | None = None
     piece_step: int | None = None
@@ -45,6 +45,8 @@ class Kernel:
       fills: whether an index out of range writes the fill value to the first output.
       loop: the function of `loops` that it specialises.
       holds: whether the output's row stays in registers while the position does not change.
+      spilling: none, or where the output's row is moved at each sample and then a buffer whose
+        address is the value's ordinal. The row starts again from the fill value.
       lookahead: how many values ahead rows are prefetched: a power of two.
     """
 
@@ -57,8 +59,9 @@ class Kernel:
     fills: bool = False
     loop: Loop = "direct"
     holds: bool = False
+    spilling: tuple[Access, ...] = ()
     lookahead: int = 0
 
     @property
     def buffers(self) -> tuple[Access, ...]:
-        return self.operands + self.indices
+        return self.operands + self.indices + self.spilling

@@ -29,6 +29,7 @@ from jaxscatter._cpu.kernel import Kernel
 with interrupts.deferred():  # a package that is half imported cannot be imported again
     import llvmlite.binding as llvm
 
+HANDLER = "handler"
 _OUT_OF_MEMORY = b"jaxscatter: out of memory for a CPU kernel's scratch space\0"
 _POINTER_ARGUMENTS = ("frame", "job", "slab", "ring")
 _WITNESS = "@jaxscatter_outside = external global i8  @witness = global ptr @jaxscatter_outside"
@@ -46,6 +47,19 @@ def target_name(kernels: tuple[Kernel, ...]) -> str:
     """
     with _lock:
         return _register(tuple(load_kernel(kernel) for kernel in kernels))
+
+
+def register_handler(prefix: str, source: str) -> str:
+    """The FFI target for LLVM IR that defines `HANDLER` and needs nothing else."""
+    key = cache.digest(_build_key(), source)
+    with _lock:
+        address = _load(cache.fetch(key, lambda: _compile([source], HANDLER)), HANDLER)
+    return _as_target(f"{prefix}.{key}", address)
+
+
+def _as_target(name: str, address: int) -> str:
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(address)), platform="cpu")
+    return name
 
 
 def links(loops: Sequence[int]) -> list[int]:
@@ -80,9 +94,7 @@ def _register(loops: tuple[tuple[str, int], ...]) -> str:
     signature = ir.FunctionType(WORD, [POINTER, WORD])
     execute = builder.inttoptr(WORD(load_driver("execute")), signature.as_pointer())
     builder.ret(builder.call(execute, [handler.args[0], constant("_links", WORD, table)]))
-    address = _load(_machine().emit_object(_parse(str(module))), name)
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(address)), platform="cpu")
-    return name
+    return _as_target(name, _load(_machine().emit_object(_parse(str(module))), name))
 
 
 @functools.cache

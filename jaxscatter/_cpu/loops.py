@@ -80,8 +80,7 @@ def owned(
 ) -> int:
     """Visits, in order, the values that land on this task's share of the positions.
 
-    Each waits in `ring` while its rows are prefetched. Only the owner of position 0 reports an
-    index out of range, because it alone may write the mark.
+    Each waits in `ring` while its rows are prefetched.
     """
     owner, inner = slab[SLAB.task] % slab[SLAB.owners], slab[SLAB.inner]
     first = queued = 0
@@ -93,7 +92,7 @@ def owned(
             bits = int64(uint64(bits) & (uint64(bits) - uint64(1)))
             position = call(find, slab, a, b, c, 0)
             if rarely((position < 0) | (call(owner_of, slab, a, b, c, position) != owner)):
-                slab[SLAB.lost] |= (position < 0) & (owner == 0)
+                slab[SLAB.lost] |= position < 0
                 continue
             call(prefetch, slab, a, b, c, position)
             place = 2 * (queued & (lookahead - 1))
@@ -114,12 +113,14 @@ def bounds(slab: Any, a: int, b: int, read_index: int, signed: int) -> int:
     """Finds this task's range of positions and of ascending indices, for the nests that follow.
 
     Task t starts where blocks of positions and blocks of updates add up to t, so no task has much
-    of either. If the indices did not ascend, ranges could overlap, but would stay in bounds.
+    of either. The indices must ascend, or the ranges would leave parts of the table unwritten.
     """
     count, size = slab[SLAB.inner], slab[SLAB.sizes]
     update_shift, position_shift = slab[SLAB.update_shift], slab[SLAB.position_shift]
-    # Negative ids are padding, which comes either first or last.
-    negative = size if not signed or call(read_index, slab, a, b, count - 1, 0) < 0 else -1
+    # Indices out of range belong to no task. Negative ones come either all first or all last.
+    first, last = call(read_index, slab, a, b, 0, 0), call(read_index, slab, a, b, count - 1, 0)
+    slab[SLAB.lost] |= (uint64(first) >= uint64(size)) | (uint64(last) >= uint64(size))
+    negative = -1 if signed and first < 0 else size
     found = at(slab[SLAB.sizes + 1 + BUFFER.address])
     for end in range(2):
         task, position = slab[SLAB.task] + end, 0

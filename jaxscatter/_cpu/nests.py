@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxscatter._cpu.formats import FIRST_NEST, MODE, NEST, PLAN, SLAB, SLAB_RANK
+from jaxscatter._cpu.formats import FIRST_NEST, MODE, NEST, PLAN, RESULT, SLAB, SLAB_RANK
 from jaxscatter._cpu.kernel import Access, Kernel, Loop, Prefetch
 from jaxscatter._layout import Indexing, Side
 
@@ -147,6 +147,7 @@ class Nest:
     loop: Loop = "direct"
     sums: bool = False
     long_runs: bool = False
+    spilling: Sequence[Buffer] = ()
     owners: int = 1
     position_shift: int = 0
     update_shift: int = 0
@@ -154,7 +155,7 @@ class Nest:
     prefetch: dict[Buffer, Prefetch] = dataclasses.field(default_factory=dict)
 
     def encode(self) -> tuple[Kernel, list[int]]:
-        buffers = [*self.operands, *self.addressing.indices]
+        buffers = [*self.operands, *self.addressing.indices, *self.spilling]
         axes = coalesce(self.axes, buffers)
         rank = row_rank(axes, self.operands, self.addressing.indices, self.sums)
         cut, single = len(axes) - rank, Axis(1, {})
@@ -171,7 +172,6 @@ class Nest:
         words = [0] * NEST.sources + [buffer.source for buffer in buffers]
         words += [word for axis in axes for word in axis.encode(buffers)] + slab
         words[NEST.length] = len(words)
-        words[NEST.only_if_lost] = self.body is None and self.fill is not None
         words[NEST.buffer_count] = len(buffers)
         words[NEST.first_buffer] = first_buffer
         words[NEST.rank] = len(axes)
@@ -209,7 +209,10 @@ class Nest:
                 buffer.dtype, side, repeats, inner_step, piece_step, position_step, prefetch
             )
 
-        output = self.operands[0]
+        output, spilling = self.operands[0], []
+        if self.spilling:
+            spills, ordinals = self.spilling
+            spilling = [Access(spills.dtype, "spills"), access(ordinals, 1)]
         packed = pieces.step(output) in (0, row.size * output.dtype.itemsize)
         return Kernel(
             self.body,
@@ -218,9 +221,10 @@ class Nest:
             coordinates=len(addressing.sizes),
             pieces=pieces.size if fixed else None,
             width=row.size if fixed_width else None,
-            fills=self.fill is not None,
+            fills=self.fill is not None and not spilling,
             loop=self.loop,
             holds=self.long_runs and fixed and fixed_width and packed and not inner.step(output),
+            spilling=tuple(spilling),
             lookahead=self.lookahead,
         )
 
@@ -234,6 +238,12 @@ class Plan:
     tasks: int
     grain: int
     tile_bytes: int = 0
+    report: int = 0
+
+    def with_report(self) -> "Plan":
+        """Adds a last result, which is not 0 if any index was out of range."""
+        report = Buffer(RESULT - len(self.results), np.dtype(np.int64), ())
+        return dataclasses.replace(self, results=[*self.results, report], report=report.source)
 
     def encode(self) -> tuple[tuple[Kernel, ...], np.ndarray]:
         kernels, nests = zip(*(nest.encode() for nest in self.nests), strict=True)
@@ -241,7 +251,7 @@ class Plan:
         words[PLAN.tasks], words[PLAN.grain] = self.tasks, self.grain
         words[PLAN.slab_bytes] = _align(8 * max(nest[NEST.slab_length] for nest in nests))
         words[PLAN.tile_bytes] = _align(self.tile_bytes)
-        words[PLAN.nest_count] = len(nests)
+        words[PLAN.report], words[PLAN.nest_count] = self.report, len(nests)
         for number, result in enumerate(self.results):
             words[PLAN.result_bytes + number] = result.nbytes
         return kernels, np.concatenate([words, *nests], dtype=np.int64)

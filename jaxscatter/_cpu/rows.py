@@ -22,18 +22,34 @@ def slab_words(kernel: Kernel) -> int:
     return SLAB.sizes + kernel.coordinates + len(BUFFER) * len(kernel.buffers)
 
 
+@contextlib.contextmanager
+def counted_loop(builder: ir.IRBuilder, stop: ir.Value, step: int) -> Iterator[ir.Value]:
+    before = builder.block
+    test, body, after = (builder.append_basic_block() for _ in range(3))
+    builder.branch(test)
+    builder.position_at_end(test)
+    counter = builder.phi(WORD)
+    counter.add_incoming(WORD(0), before)
+    builder.cbranch(builder.icmp_signed("<", counter, stop), body, after)
+    builder.position_at_end(body)
+    yield counter
+    counter.add_incoming(builder.add(counter, WORD(step)), builder.block)
+    builder.branch(test)
+    builder.position_at_end(after)
+
+
 class Rows:
     """The rows at one place in a slab. Buffers go by their number in `Kernel.buffers`.
 
     Attributes:
-      counters, piece, position, source: the place, which emitters move as they go.
+      counters, piece, position, source, sample: the place, which emitters move as they go.
       held: whether the output's row is the copy that follows the slab.
     """
 
     def __init__(self, builder: ir.IRBuilder, kernel: Kernel, slab: ir.Value):
         self.builder, self.kernel, self.slab = builder, kernel, slab
         self.counters = [WORD(0)] * 3
-        self.piece = self.position = self.source = WORD(0)
+        self.piece = self.position = self.source = self.sample = WORD(0)
         self.held = False
 
     def word_address(self, offset: int) -> ir.Value:
@@ -70,8 +86,9 @@ class Rows:
             row = self.word_address(slab_words(self.kernel))
             return self.offset(row, self.piece, self.field(number, BUFFER.piece))
         address = self.builder.inttoptr(self.field(number, BUFFER.address), POINTER)
-        position = {"values": WORD(0), "table": self.position, "source": self.source}
-        counts = (*self.counters, self.piece, position[self.kernel.buffers[number].side])
+        position = {"table": self.position, "source": self.source, "spills": self.sample}
+        side = self.kernel.buffers[number].side
+        counts = (*self.counters, self.piece, position.get(side, WORD(0)))
         for count, field in zip(counts, BUFFER[1:], strict=True):
             address = self.offset(address, count, self.field(number, field))
         return address
@@ -82,20 +99,8 @@ class Rows:
             self.address(number), start, access.dtype.itemsize * (not access.repeats)
         )
 
-    @contextlib.contextmanager
-    def range(self, stop: ir.Value, step: int) -> Iterator[ir.Value]:
-        builder, before = self.builder, self.builder.block
-        test, body, after = (builder.append_basic_block() for _ in range(3))
-        builder.branch(test)
-        builder.position_at_end(test)
-        counter = builder.phi(WORD)
-        counter.add_incoming(WORD(0), before)
-        builder.cbranch(builder.icmp_signed("<", counter, stop), body, after)
-        builder.position_at_end(body)
-        yield counter
-        counter.add_incoming(builder.add(counter, WORD(step)), builder.block)
-        builder.branch(test)
-        builder.position_at_end(after)
+    def range(self, stop: ir.Value, step: int) -> contextlib.AbstractContextManager[ir.Value]:
+        return counted_loop(self.builder, stop, step)
 
     @contextlib.contextmanager
     def each_piece(self) -> Iterator[None]:

@@ -20,7 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxscatter._cpu.formats import BOUNDS, RESULT, TILE
+from jaxscatter._cpu.formats import BOUNDS, NOWHERE, RESULT, TILE
 from jaxscatter._cpu.kernel import Prefetch
 from jaxscatter._cpu.nests import Addressing, Axis, Buffer, Nest, Plan, coalesce, row_rank
 from jaxscatter._layout import Indexing, Layout, Side
@@ -60,6 +60,8 @@ class Call:
 
     Attributes:
       indices: the table's, and then the source's if there is one.
+      fill: what a gather reads out of range, or what a row starts again from once it is spilled.
+      spills: a further result, to which a sum's row is moved at each of `_samples`' ordinals.
       reverse: whether the values are visited from last to first.
     """
 
@@ -70,11 +72,12 @@ class Call:
     inputs: Sequence[tuple[Side, Buffer]]
     indices: Sequence[Buffer]
     fill: np.ndarray | None = None
+    spills: Buffer | None = None
     reverse: bool = False
 
     @property
     def results(self) -> list[Buffer]:
-        return [buffer for _, buffer in self.outputs]
+        return [buffer for _, buffer in self.outputs] + ([self.spills] if self.spills else [])
 
 
 def plan_copy(source: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> Plan:
@@ -92,11 +95,11 @@ def plan_gather(call: Call) -> Plan:
     space, tasks = _Space(call), _Tasks()
     if tiles := space.make_tiles(tasks):
         loads = [space.copy(tile, table, table) for table, tile in tiles.items()]
-        return tasks.plan(call.results, [*loads, space.visit_tiles(tiles, fill=call.fill)])
+        return tasks.plan(call.results, [*loads, space.visit_tiles(tiles)])
 
     whole = space.inner[: len(space.inner) - space.sums]
     tasks.split(space.outer + space.updates + whole, space.value_bytes // TASK_BYTES)
-    return tasks.plan(call.results, [space.visit(fill=call.fill, **space.prefetching())])
+    return tasks.plan(call.results, [space.visit(**space.prefetching())])
 
 
 def has_ranges(layout: Layout, indexing: Indexing, itemsize: int) -> bool:
@@ -132,14 +135,14 @@ def table_copies(layout: Layout, itemsize: int) -> int:
 
 def plan_copies(call: Call, copies: int) -> Plan:
     """Plans a scatter into a result that holds `copies` stacked tables."""
-    space, tasks, (table,) = _Space(call), _Tasks(), call.results
+    space, tasks, (table, *spills) = _Space(call), _Tasks(), call.results
     tasks.split(space.outer, space.value_bytes // TASK_BYTES)
     longest = max(space.updates, key=lambda axis: axis.size)
     tasks.cut(longest, -(-longest.size // copies))
     longest.jumps[table] = table.nbytes
     stacked = dataclasses.replace(table, shape=(copies, *table.shape))
     options = space.share_positions(tasks, space.value_bytes // TASK_BYTES) or space.prefetching()
-    return tasks.plan([stacked], [space.visit(**options), *space.marks(table)])
+    return tasks.plan([stacked, *spills], [space.visit(**options)])
 
 
 def plan_scatter(call: Call, starts: Sequence[Buffer]) -> tuple[Plan, bool]:
@@ -156,15 +159,14 @@ def plan_scatter(call: Call, starts: Sequence[Buffer]) -> tuple[Plan, bool]:
 
     searches = []
     options: dict[str, Any]
-    in_order = not call.reverse and call.fill is None
-    if in_order and has_ranges(call.layout, call.indexing, first.dtype.itemsize):
+    if not call.reverse and has_ranges(call.layout, call.indexing, first.dtype.itemsize):
         searches.append(space.make_ranges(tasks))
         long_runs = len(call.outputs) == 1 and call.layout.updates >= 4 * call.layout.positions
         options = space.prefetching(space.sourced) | {"long_runs": long_runs}
     elif tiles := space.make_tiles(tasks):
         loads = [space.copy(tile, old.get(x, x), old.get(x, x)) for x, tile in tiles.items()]
         stores = [space.copy(x, tile, x) for x, tile in tiles.items() if x in call.results]
-        nests = [*loads, space.visit_tiles(tiles), *space.marks(tiles[first]), *stores]
+        nests = [*loads, space.visit_tiles(tiles), *stores]
         return tasks.plan(call.results, nests), bool(old)
     else:
         work = (space.value_bytes + sum(table.nbytes for table in old)) // TASK_BYTES
@@ -173,12 +175,10 @@ def plan_scatter(call: Call, starts: Sequence[Buffer]) -> tuple[Plan, bool]:
         granules = [-(-granule // axis.step(first)) for axis in space.inner]
         tasks.split(space.inner, min(work, thread_count()), granules)
         if options := space.share_positions(tasks, work):
-            return tasks.plan(call.results, [space.visit(**options), *space.marks(first)]), False
+            return tasks.plan(call.results, [space.visit(**options)]), False
         options = space.prefetching()
     loads = [space.copy(table, start) for table, start in old.items()]
-    return tasks.plan(
-        call.results, [*searches, *loads, space.visit(**options), *space.marks(first)]
-    ), bool(old)
+    return tasks.plan(call.results, [*searches, *loads, space.visit(**options)]), bool(old)
 
 
 class _Tasks:
@@ -224,7 +224,12 @@ class _Space:
         self.tables = [buffer for side, buffer in sided if side != "values"]
         self.sourced = [buffer for side, buffer in sided if side == "source"]
         self.streams = [buffer for side, buffer in sided if side == "values"]
-        tables = [*self.tables, *starts]
+        self.spilling, spills, ordinals = [], [], []
+        if call.spills:
+            shape = layout.with_middle((1,) * len(layout.values), layout.middle(layout.values))
+            spills, ordinals = [call.spills], [Buffer(NOWHERE, np.dtype(np.uint8), shape)]
+            self.spilling = spills + ordinals
+        tables = [*self.tables, *starts, *spills]
 
         def axes(numbers: range, buffers: Sequence[Buffer], sign: int = 1) -> list[Axis]:
             each = []
@@ -235,7 +240,7 @@ class _Space:
             return coalesce(each, [*buffers, *call.indices])
 
         self.outer = axes(range(layout.outer), tables + self.streams)
-        self.updates = axes(layout.update_axes, self.streams, -1 if call.reverse else 1)
+        self.updates = axes(layout.update_axes, self.streams + ordinals, -1 if call.reverse else 1)
         self.inner = axes(range(-layout.inner, 0), tables + self.streams)
         steps = {}
         for table in tables:
@@ -264,17 +269,12 @@ class _Space:
             call.indices, call.indexing, call.layout.sizes, self.position, self.sourced, source_size
         )
         operands = operands or self.operands
-        return Nest(call.body, operands, axes, addressing, sums=self.sums, **options)
+        options |= {"fill": call.fill, "sums": self.sums, "spilling": self.spilling}
+        return Nest(call.body, operands, axes, addressing, **options)
 
-    def visit_tiles(self, tiles: dict[Buffer, Buffer], **options: Any) -> Nest:
+    def visit_tiles(self, tiles: dict[Buffer, Buffer]) -> Nest:
         prefetch = dict.fromkeys([*self.streams, *self.call.indices], "run")
-        return self.visit([tiles.get(x, x) for x in self.operands], prefetch=prefetch, **options)
-
-    def marks(self, table: Buffer) -> list[Nest]:
-        """The pass that a task of a strict scatter makes if it has lost an update."""
-        if self.call.fill is None:
-            return []
-        return [dataclasses.replace(self.visit([table], fill=self.call.fill), body=None)]
+        return self.visit([tiles.get(x, x) for x in self.operands], prefetch=prefetch)
 
     def copy(self, target: Buffer, source: Buffer, strided: Buffer | None = None) -> Nest:
         """Copies a task's lanes of a table. The hardware does not prefetch a `strided` side."""
@@ -286,7 +286,7 @@ class _Space:
     def make_ranges(self, tasks: _Tasks) -> Nest:
         """Gives each task a stretch of the positions and updates, and returns the search for it."""
         (updates,), (indices,) = self.updates, self.call.indices[:1]
-        row_bytes = sum(self.position.step(x) for x in self.call.results)
+        row_bytes = sum(self.position.step(x) for _, x in self.call.outputs)
         position_shift = (TASK_BYTES // row_bytes).bit_length()
         parts = min(self.value_bytes // TASK_BYTES, _BATCHES_PER_THREAD * thread_count())
         update_shift = (updates.size // parts).bit_length()

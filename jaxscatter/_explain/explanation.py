@@ -126,7 +126,7 @@ def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Progra
             program = Program.with_traced_indices(function, args, kwargs)
         except Exception:  # it needs concrete indices, and the caller never asked to trace them
             raise refused from None
-        return program, [refusal, "It is shown as it runs under jit, where it cannot raise."]
+        return program, [refusal, "It is shown as it runs where it cannot raise, as on a GPU."]
     # By name, since `mode` can be positional in the functions that mirror `jax.ops`.
     named = dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs
     program = Program.trace(lambda: function(**named | {"mode": "drop"}))

@@ -38,7 +38,7 @@ class End:
 @partial(
     jax.tree_util.register_dataclass,
     data_fields=["indices", "coordinates", "arrays"],
-    meta_fields=["title", "reduction", "layout", "marks", "by_segment"],
+    meta_fields=["title", "reduction", "layout", "refuses", "by_segment"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class Route:
@@ -51,7 +51,7 @@ class Route:
       indices: the table's canonical indices, and then the source's if there is one.
       coordinates: the same after the mode has been applied, and -1 where out of range.
       arrays: whichever are known of "values", "table", "result", "source" and "weights".
-      marks: whether strict mode marks a lane that drops an update.
+      refuses: whether strict mode refuses each index that is out of range.
       by_segment: whether the caller knows the indices as segment ids.
     """
 
@@ -61,7 +61,7 @@ class Route:
     indices: list[np.ndarray]
     coordinates: list[np.ndarray]
     arrays: dict[str, np.ndarray]
-    marks: bool
+    refuses: bool
     by_segment: bool = False
 
     @property

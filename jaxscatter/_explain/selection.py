@@ -55,7 +55,9 @@ def of_public_call(
         reduction, arrays = name.removeprefix("segment_"), {}
         if "data" in call.arguments:
             data = values.as_data(name, call.arguments["data"])
-            arrays["values"] = data.reshape(main.layout.values)
+            shape = main.layout.values
+            fits = data.size == math.prod(shape)
+            arrays["values"] = data.reshape(shape) if fits else jnp.broadcast_to(data, shape)
     title += "".join(f", {key}={_literal(value)}" for key, value in given.items())
     by_segment = "segment_ids" in call.arguments
     route = dataclasses.replace(route, title=title, reduction=reduction, by_segment=by_segment)
@@ -122,7 +124,9 @@ def _route(each: Pass) -> Route:
     ]
     indices: list[Any] = each.indices
     layout = dataclasses.replace(layout, indices=shape)
-    return Route(title, reduction, layout, indices, coordinates, arrays, params.get("mark", False))
+    check = params["indexing"].check
+    refuses = check is not None and not check.pads
+    return Route(title, reduction, layout, indices, coordinates, arrays, refuses)
 
 
 def _messages(each: Pass) -> dict[str, jax.Array]:

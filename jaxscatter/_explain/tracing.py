@@ -84,7 +84,8 @@ class Program:
         def run(inputs: Any) -> Any:
             return select(list(_passes(self.jaxpr, *inputs)), _evaluate(self.jaxpr, *inputs))
 
-        return jax.device_get(jax.jit(run)(self.inputs))
+        with target.without_raising():  # a bad index is one of the things to show
+            return jax.device_get(jax.jit(run)(self.inputs))
 
     def hidden_by(self) -> list[str]:
         """The loops, branches and the like that hold passes which `inspect` cannot reach."""

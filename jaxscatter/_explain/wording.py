@@ -76,8 +76,8 @@ def summary(route: Route, spread: Distribution) -> str:
             if spread.dropped == 1
             else f"{spread.dropped:,} are out of range, starting with {example}."
         )
-        if route.marks:
-            sentences.append("Strict mode marks each lane that loses one, at position 0.")
+        if route.refuses:
+            sentences.append("Strict mode raises for that, or marks the result where it cannot.")
     return " ".join(sentences)
 
 

@@ -45,7 +45,8 @@ def choose(call: Scatter) -> Rewrite | None:
     if _copies(call) > 1:  # XLA would store the comparisons of whole rows
         return _compared if layout.positions <= FEW_BINS and row == 1 else _in_copies
     many = layout.updates >= UPDATES_FOR_EACH_ENTRY * SAMPLES * MOST_COPIES
-    return _hot_rows_apart if many and row >= NARROWEST_HOT_ROW else None
+    # A long sum is dealt out to slots anyway, which spreads its hot rows.
+    return _hot_rows_apart if many and row >= NARROWEST_HOT_ROW and not call.is_long_sum else None
 
 
 def compose(shortcut: Shortcut, layout: Layout, dtype: np.dtype) -> Callable[..., list[jax.Array]]:
@@ -71,7 +72,7 @@ def _compared(call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.
     chosen = jnp.where(hits, updates[None], reduction.identity(call.dtype))
     totals = reduction.join_all(chosen, [1 + axis for axis in layout.update_axes])
     totals = jnp.moveaxis(totals, 0, layout.outer).reshape(table.shape)
-    return call.marked(reduction.combine(table, totals), indices)
+    return reduction.combine(table, totals)
 
 
 def _copies(call: Scatter) -> int:
@@ -100,7 +101,7 @@ def _in_copies(
 ) -> jax.Array:
     coordinates, _ = resolve(indices, call.layout.sizes, call.indexing)
     totals = _merged_copies(call, table.shape, _copies(call), updates, coordinates)
-    return call.marked(call.reduction.combine(table, totals), indices)
+    return call.reduction.combine(table, totals)
 
 
 def _hot_rows_apart(
@@ -121,7 +122,7 @@ def _hot_rows_apart(
     shape = layout.with_middle(layout.table, (SAMPLES,))
     totals = _merged_copies(call, shape, MOST_COPIES, updates, slots[..., None])
     table = scatter(table, updates, keep(slots < 0, coordinates), plain, call.reduction)
-    return call.marked(scatter(table, totals, hot, plain, call.reduction), indices)
+    return scatter(table, totals, hot, plain, call.reduction)
 
 
 def _extreme_and_ties(

@@ -3,6 +3,7 @@
 A GPU has native atomics for the integers, and an all-reduce of floats can lose a NaN.
 """
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxscatter._dtypes import arithmetic_dtype, kind, widen
+from jaxscatter._dtypes import arithmetic_dtype, kind, widen, with_bit_casts
 from jaxscatter._lowering.scatters import Scatter
 from jaxscatter._reductions import MAX, MIN, Reduction
 
@@ -27,18 +28,27 @@ def of(x: jax.Array, reduction: Reduction) -> jax.Array:
     return jnp.where(jnp.isnan(x), winning, _mirror_negatives(bits))
 
 
-def through(
-    function: Callable[..., jax.Array], reduction: Reduction, *floats: jax.Array
-) -> jax.Array:
-    bits = _mirror_negatives(function(*(of(x, reduction) for x in floats)))
+def through(fold: Callable[..., jax.Array], reduction: Reduction, *floats: jax.Array) -> jax.Array:
+    """`fold(reduction, *floats)`, computed on integers."""
     dtype = floats[0].dtype
-    return lax.bitcast_convert_type(bits, arithmetic_dtype(dtype)).astype(dtype)
+
+    def on_keys(*floats: jax.Array) -> jax.Array:
+        bits = _mirror_negatives(fold(reduction, *(of(x, reduction) for x in floats)))
+        return lax.bitcast_convert_type(bits, arithmetic_dtype(dtype)).astype(dtype)
+
+    def with_nan_apart(*floats: jax.Array) -> jax.Array:
+        any_nan = fold(MAX, *(jnp.isnan(x).astype(np.int8) for x in floats))
+        best = fold(dataclasses.replace(reduction, free_of_nan=True), *floats)
+        return jnp.where(any_nan > 0, np.nan, best)
+
+    return with_bit_casts(dtype, on_keys, with_nan_apart, *floats)
 
 
 def scatter(call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array) -> jax.Array:
-    plain = call.replace(mark=False)
-    best = through(lambda t, u: plain.bind(t, u, indices), call.reduction, table, updates)
-    return call.marked(best, indices)
+    def fold(reduction: Reduction, table: jax.Array, updates: jax.Array) -> jax.Array:
+        return call.replace(reduction=reduction).bind(table, updates, indices)
+
+    return through(fold, call.reduction, table, updates)
 
 
 def _mirror_negatives(bits: jax.Array) -> jax.Array:

@@ -1,4 +1,7 @@
-"""The canonical form as calls to the CPU kernels. Arguments arrive as `origins` found them."""
+"""The canonical form as calls to the CPU kernels. Arguments arrive as `origins` found them.
+
+If the indexing has a check, a call's last result is its *report*: 0 if all indices were in range.
+"""
 
 import dataclasses
 import math
@@ -14,9 +17,11 @@ from jax.interpreters import partial_eval
 from jaxscatter._cpu import schedule
 from jaxscatter._cpu.formats import RESULT
 from jaxscatter._cpu.nests import Buffer, Plan
-from jaxscatter._dtypes import arithmetic_dtype, default_fill, is_inexact, widen
+from jaxscatter._dtypes import arithmetic_dtype, is_inexact, widen
 from jaxscatter._layout import Indexing, Layout, Shape, Side
-from jaxscatter._positions import mark_lost
+from jaxscatter._lowering import long_sums
+from jaxscatter._lowering.scatters import is_long_sum
+from jaxscatter._positions import ascend
 from jaxscatter._reductions import UPDATE, Reduction
 from jaxscatter._terms import Sided, Term, identity
 
@@ -61,21 +66,17 @@ class Where:
 def with_order_checked(run: Callable[[Where], Any], where: Where, dtype: np.dtype) -> Any:
     """Runs a scatter in ranges if its ids are promised to ascend, and do.
 
-    Ranges would lose updates if sorted ids had since been masked. The check pays for itself only
-    where long rows come from a source.
+    Otherwise ranges would lose updates, and leave parts of the table unwritten.
     """
     layout = where.layout
-    if where.indexing.order != "promised" or not layout.source:
-        return run(where)
     ranged = dataclasses.replace(where, indexing=where.indexing.replace(order="ascending"))
+    # On short rows the check costs more than ranges save.
     long_rows = dtype.itemsize * math.prod(layout.values) >= schedule.LINE * layout.updates
-    if not (long_rows and schedule.has_ranges(layout, ranged.indexing, dtype.itemsize)):
+    pays = long_rows and schedule.has_ranges(layout, ranged.indexing, dtype.itemsize)
+    if where.indexing.order != "promised" or not pays:
         return run(where)
-    ids = where.indices[0].ravel()
-    unsigned = ids.astype(f"u{ids.dtype.itemsize}")  # which puts negative padding last
-    steps = tuple(x[:-1] <= x[1:] for x in (ids, unsigned))
-    ascend = jax.lax.reduce(steps, (True, True), lambda a, b: (a[0] & b[0], a[1] & b[1]), [0])
-    return jax.lax.cond(jnp.logical_or(*ascend), lambda: run(ranged), lambda: run(where))
+    in_order = ascend(where.indices[0].ravel(), *layout.sizes)
+    return jax.lax.cond(in_order, lambda: run(ranged), lambda: run(where))
 
 
 def launch(plan: Plan, arguments: Sequence[jax.Array], aliases: dict[int, int]) -> list[jax.Array]:
@@ -88,9 +89,16 @@ def launch(plan: Plan, arguments: Sequence[jax.Array], aliases: dict[int, int]) 
     return list(call(*arguments, words))
 
 
-def gather(body: Body, arguments: Sided, where: Where, shape: Shape, fill: np.ndarray) -> jax.Array:
-    arrays, call = _describe(body, [("values", fill.dtype, shape)], arguments, where, fill)
-    return launch(schedule.plan_gather(call), arrays, {})[0]
+def _reporting(plan: Plan, where: Where) -> Plan:
+    return plan.with_report() if where.indexing.check else plan
+
+
+def gather(
+    body: Body, arguments: Sided, where: Where, shape: Shape, fill: np.ndarray
+) -> list[jax.Array]:
+    arrays, call = _describe(body, [("values", fill.dtype, shape)], arguments, where)
+    plan = schedule.plan_gather(dataclasses.replace(call, fill=fill))
+    return launch(_reporting(plan, where), arrays, {})
 
 
 def scatter(
@@ -101,29 +109,41 @@ def scatter(
     dtype: np.dtype,
     *,
     writable: bool = False,
-    mark: bool = False,
-) -> jax.Array:
+) -> list[jax.Array]:
     """Scatters into a table that starts as `start`, and in place if that is `writable`."""
-    layout, merge = where.layout, body.reduction.merge
-    copies = _copies(where, dtype) if merge else 1
-    marks_survive = copies == 1 or is_inexact(dtype)
-    fill = default_fill(dtype) if mark and marks_survive else None
-    if copies == 1 or merge is None:
-        return sweep(body, [(start, dtype)], arguments, where, writable=writable, fill=fill)[0]
+    layout, indexing = where.layout, where.indexing
+    spills = is_long_sum(layout, indexing, body.reduction, dtype)
 
-    arrays, call = _describe(body, [("table", dtype, layout.table)], arguments, where, fill)
-    neutral = body.reduction.identity(dtype)
-    if body.reduction.sums and is_inexact(dtype):
-        neutral = -neutral  # adding 0.0 would change an untouched -0.0
-    empty = _copy(
-        jnp.full((1,) * (1 + start.ndim), neutral), (copies, *layout.table), dtype, arrays
-    )
-    (stacked,) = launch(schedule.plan_copies(call, copies), [*arrays, empty], {len(arrays): 0})
-    table = reduce(merge, jnp.unstack(stacked), jnp.broadcast_to(start.astype(dtype), layout.table))
-    if mark and not marks_survive:
-        layout = dataclasses.replace(layout, indices=arrays[-1].shape[:-1])
-        table = mark_lost(table, arrays[-1], layout, where.indexing)
-    return table
+    def run(where: Where) -> list[jax.Array]:
+        if body.reduction.merge and (copies := _copies(where, dtype)) > 1:
+            return _in_copies(body, start, arguments, where, dtype, copies, spills)
+        return sweep(body, [(start, dtype)], arguments, where, writable=writable, spills=spills)
+
+    table, *others = run(where) if writable else with_order_checked(run, where, dtype)
+    if spills:
+        at = long_sums.sampled(where.indices[0], layout, indexing)
+        table = long_sums.add_partial_sums(table, others.pop(0), at, layout, indexing)
+    return [table, *others]
+
+
+def _in_copies(
+    body: Body,
+    start: jax.Array,
+    arguments: Sided,
+    where: Where,
+    dtype: np.dtype,
+    copies: int,
+    spills: bool,
+) -> list[jax.Array]:
+    reduction, shape = body.reduction, where.layout.table
+    arrays, call = _describe(body, [("table", dtype, shape)], arguments, where, spills)
+    sums_floats = reduction.sums and is_inexact(dtype)
+    neutral = long_sums.nothing(dtype) if sums_floats else reduction.identity(dtype)
+    empty = _copy(jnp.full((1,) * (1 + start.ndim), neutral), (copies, *shape), dtype, arrays)
+    plan = _reporting(schedule.plan_copies(call, copies), where)
+    stacked, *others = launch(plan, [*arrays, empty], {len(arrays): 0})
+    old = jnp.broadcast_to(start.astype(dtype), shape)
+    return [reduce(reduction.join, jnp.unstack(stacked), old), *others]
 
 
 def _copies(where: Where, dtype: np.dtype) -> int:
@@ -142,7 +162,7 @@ def sweep(
     records: Sequence[Any] = (),
     reverse: bool = False,
     writable: bool = False,
-    fill: np.ndarray | None = None,
+    spills: bool = False,
 ) -> list[jax.Array]:
     """Visits each position's values in order, and returns the tables and then the records.
 
@@ -152,12 +172,12 @@ def sweep(
       tables: what each starts as, and its dtype.
       records: arrays with an element for each value. Each is updated in place, or given as a dtype
         if it is new. A new one holds anything at all where an index is out of range.
-      fill: the mark for a lane of the first table that loses an update.
+      spills: whether the first table is a long sum, whose partial sums are one more result.
     """
     layout = where.layout
     outputs: list[tuple[Side, np.dtype, Shape]] = [("table", x, layout.table) for _, x in tables]
     outputs += [("values", jnp.result_type(record), layout.values) for record in records]
-    arrays, call = _describe(step, outputs, arguments, where, fill)
+    arrays, call = _describe(step, outputs, arguments, where, spills)
     call, aliases = dataclasses.replace(call, reverse=reverse), {}
 
     for number, record in enumerate(records, len(tables)):
@@ -175,7 +195,7 @@ def sweep(
                 starts[number] = _copy(
                     starts[number], layout.table, dtype, arrays + starts[:number]
                 )
-    return launch(plan, [*arrays, *starts], aliases)
+    return launch(_reporting(plan, where), [*arrays, *starts], aliases)
 
 
 def _copy(
@@ -207,7 +227,7 @@ def _describe(
     outputs: Sequence[tuple[Side, np.dtype, Shape]],
     arguments: Sided,
     where: Where,
-    fill: np.ndarray | None,
+    spills: bool = False,
 ) -> tuple[list[jax.Array], schedule.Call]:
     layout, sides = where.layout, [side for side, _ in arguments]
     arrays = [_regular(x, layout) if side == "table" else x for side, x in arguments]
@@ -217,4 +237,9 @@ def _describe(
         (side, Buffer(RESULT - n, dtype, shape)) for n, (side, dtype, shape) in enumerate(outputs)
     ]
     inputs, indices = list(zip(sides, buffers, strict=False)), buffers[len(sides) :]
-    return arrays, schedule.Call(layout, where.indexing, body, results, inputs, indices, fill)
+    call = schedule.Call(layout, where.indexing, body, results, inputs, indices)
+    if spills:
+        dtype = results[0][1].dtype
+        sums = Buffer(RESULT - len(results), dtype, long_sums.partial_sums_shape(layout))
+        call = dataclasses.replace(call, spills=sums, fill=long_sums.nothing(dtype))
+    return arrays, call

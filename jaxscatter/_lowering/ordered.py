@@ -29,15 +29,14 @@ Reader = Callable[[jax.Array], jax.Array]
 
 def scatter(call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array) -> jax.Array:
     if call.reduction.sums and call.layout.is_static:
-        return call.marked(add(call, table, partial(read, call, updates), indices), indices)
+        return add(call, table, partial(read, call, updates), indices)
     runs = Runs.of(indices, call.layout, call.indexing)
     if call.reduction is MUL:
         totals, reduction = running_products(table, updates, runs), UPDATE
     else:
         reduction = call.reduction
         totals = runs.scan(jnp.add, runs.sort(updates), reduction.identity(call.dtype))
-    table = _primitives.scatter(table, totals, runs.end_coordinates, runs.indexing, reduction)
-    return call.marked(table, indices)
+    return _primitives.scatter(table, totals, runs.end_coordinates, runs.indexing, reduction)
 
 
 def read(call: Scatter, values: jax.Array, ordinals: jax.Array) -> jax.Array:

@@ -17,6 +17,8 @@ from jax.interpreters.mlir import ir
 from jaxscatter._dtypes import kind
 
 _WIDENED: Any = (jnp.bfloat16, "f2", "f4", "c8", "i1", "i2", "i4", "u1", "u2", "u4")
+# XLA fuses none of these into a reader. It can fuse almost anything else.
+_STORING = ("constant", "custom_call", "scatter", "while", "case", "dot_general", "convolution")
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
 
 
@@ -62,6 +64,16 @@ def find(value: Any, aval: ShapedArray) -> Origin:
     return Origin(origin, aval, tuple(shape), whole and not _belongs_to_caller(origin))
 
 
+def is_stored(value: Any) -> bool:
+    """Whether `value` is sure to lie in memory. An inner function's argument may not."""
+    if not isinstance(value, ir.OpResult):
+        return _function_name(value) in (None, "main")
+    operation = value.owner.operation
+    if operation.name == "stablehlo.reshape":
+        return is_stored(operation.operands[0])
+    return operation.name.removeprefix("stablehlo.") in _STORING
+
+
 def weighted(value: Any, aval: ShapedArray, inner: int) -> tuple[Any, Any] | None:
     """The factors of `value`, if it is rows over the last `inner` axes times one weight for each.
 
@@ -91,12 +103,18 @@ def _widened_from(conversion: Any, wide: np.dtype) -> np.dtype | None:
     return None
 
 
+def _function_name(argument: Any) -> str | None:
+    """`None` for the argument of a loop's body."""
+    attributes = argument.owner.owner.operation.attributes
+    return attributes["sym_name"].value if "sym_name" in attributes else None
+
+
 def _belongs_to_caller(value: Any) -> bool:
     """Whether `value` is a constant, or an argument of the whole program that was not donated."""
     if isinstance(value, ir.OpResult):
         return value.owner.operation.name == "stablehlo.constant"
-    attributes = value.owner.owner.operation.attributes
-    if "sym_name" not in attributes or attributes["sym_name"].value != "main":
+    if _function_name(value) != "main":
         return False
+    attributes = value.owner.owner.operation.attributes
     own = attributes["arg_attrs"][value.arg_number] if "arg_attrs" in attributes else ()
     return not any(name in own for name in _DONATED)

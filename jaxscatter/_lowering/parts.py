@@ -57,13 +57,15 @@ def in_fixed_order(
     if math.prod(counts) == 1:
         return ordered.scatter(call, table, updates, indices)
 
+    call = call.replace(indexing=call.indexing.replace(order="any"))
+
     def partial_table(updates: jax.Array, indices: jax.Array) -> jax.Array:
         layout = Layout.of(call.indexing, table.shape, updates.shape, indices.shape)
         start = full(table.shape, call.reduction.identity(table.dtype))
-        return ordered.scatter(call.replace(layout=layout, mark=False), start, updates, indices)
+        return ordered.scatter(call.replace(layout=layout), start, updates, indices)
 
     partials = jax.vmap(partial_table)(*(_cut(x, call.layout, counts) for x in (updates, indices)))
-    return call.marked(call.reduction.join(table, call.reduction.join_all(partials)), indices)
+    return call.reduction.join(table, call.reduction.join_all(partials))
 
 
 def slopes(

@@ -12,24 +12,28 @@ from jaxscatter._dtypes import decode_fill, is_narrow_float, kind
 from jaxscatter._layout import Indexing, Layout, Shape, Side
 from jaxscatter._lowering import (
     gpu,
+    means,
     native,
     origins,
     parts,
+    preferences,
     rewrites,
     sharded,
+    strict,
     sweeps,
     target,
     unfused,
     xla,
 )
 from jaxscatter._lowering.placement import Placement
-from jaxscatter._lowering.scatters import Scatter
+from jaxscatter._lowering.scatters import Scatter, is_long_sum
 from jaxscatter._meshes import shard_count, sharded_like, with_result_type
 from jaxscatter._primitives.definitions import full, fused_p, gather_p, scatter_p
+from jaxscatter._primitives.guards import Guard, guard_p
 from jaxscatter._primitives.product import Slopes
 from jaxscatter._primitives.shapes import fused_layout, result_side, split
 from jaxscatter._primitives.shortcuts import Shortcut, shortcut_p
-from jaxscatter._reductions import UPDATE, Reduction
+from jaxscatter._reductions import MEAN, UPDATE
 from jaxscatter._terms import Sided, identity
 
 
@@ -65,6 +69,25 @@ def _lower_native(ctx: Any, function: Callable[..., Any], values: Sequence[Any])
     return _lower(ctx, on_origins, [origin.value for origin in found])
 
 
+def _checked(
+    ctx: Any, where: native.Where, side: Side, result: jax.Array, report: jax.Array | None = None
+) -> jax.Array:
+    """A kernel's result, once its report has been acted on."""
+    if report is None:
+        return result
+    tuples = (len(where.layout.sizes),)
+    indices = [full(x.shape[:-1] + tuples, x) for x in where.indices]
+    guard = Guard.of(indices, where.layout, where.indexing)
+    return strict.enforce(guard, side, result, target.can_raise(ctx), report=report)
+
+
+def _lower_check_apart(
+    ctx: Any, layout: Layout, side: Side, values: Sequence[Any], **params: Any
+) -> Any:
+    apart = partial(strict.apart, ctx.primitive, layout, side, **params)
+    return _lower(ctx, apart, values, typed=True)
+
+
 def _place(ctx: Any, layout: Layout, sides: tuple[Side, ...], result: Side) -> Placement | None:
     """How the call is split, if it is on an explicit mesh.
 
@@ -79,19 +102,35 @@ def _place(ctx: Any, layout: Layout, sides: tuple[Side, ...], result: Side) -> P
     return None if mixed and not (place.ring("table") or place.ring("source")) else place
 
 
+def _guard_rule(
+    ctx: Any, *values: Any, sides: tuple[Side], active: bool, mark: bytes | None, **params: Any
+) -> Any:
+    def enforce(x: jax.Array, *indices: jax.Array) -> jax.Array:
+        scalar = None if mark is None else decode_fill(mark, x.dtype)
+        return strict.enforce(Guard(indices, **params), *sides, x, target.can_raise(ctx), scalar)
+
+    return _lower(ctx, enforce, values, typed=True) if active else [values[0]]
+
+
 def _gather_rule(
     ctx: Any, *values: Any, indexing: Indexing, shape: Shape, fill: bytes | None
 ) -> Any:
     table, indices = ctx.avals_in
     layout = Layout.of(indexing, table.shape, shape, indices.shape)
-    if place := _place(ctx, layout, ("table",), "values"):
-        read = partial(sharded.gather, place, indexing=indexing, shape=shape, fill=fill)
-        return _lower(ctx, read, values, typed=True)
+    if indexing.check:
+        indexing, fill = strict.marked_by_fill(indexing, fill, table.dtype, target.can_raise(ctx))
+    params: dict[str, Any] = {"indexing": indexing, "shape": shape, "fill": fill}
+    place = _place(ctx, layout, ("table",), "values")
+    prefer = partial(preferences.for_gather, layout, values[0], table)
+    on_kernel = not place and target.choose(ctx, indexing, layout, prefer).native
+    if indexing.check and (layout.is_empty or not on_kernel):
+        return _lower_check_apart(ctx, layout, "values", values, **params)
+    if place:
+        return _lower(ctx, partial(sharded.gather, place, **params), values, typed=True)
     scalar = decode_fill(fill, table.dtype)
-    chosen = target.choose(ctx, indexing, layout)
     if layout.is_empty:
         return _lower(ctx, lambda *_: full(shape, scalar), values)
-    if not chosen.native:
+    if not on_kernel:
         return _lower(
             ctx, partial(xla.gather, layout=layout, indexing=indexing, fill=scalar), values
         )
@@ -99,31 +138,36 @@ def _gather_rule(
     def run(_: bool, table: jax.Array, indices: jax.Array) -> jax.Array:
         body = native.Body(identity, (scalar.dtype,))
         where = native.Where([indices], layout, indexing)
-        return native.gather(body, [("table", table)], where, shape, scalar)
+        results = native.gather(body, [("table", table)], where, shape, scalar)
+        return _checked(ctx, where, "values", *results)
 
     return _lower_native(ctx, run, values)
 
 
-def _scatter_rule(
-    ctx: Any, *values: Any, indexing: Indexing, reduction: Reduction, include_self: bool, mark: bool
-) -> Any:
+def _scatter_rule(ctx: Any, *values: Any, **params: Any) -> Any:
+    indexing, reduction, dtype = params["indexing"], params["reduction"], ctx.avals_out[0].dtype
     layout = Layout.of(indexing, *(aval.shape for aval in ctx.avals_in))
-    dtype, place = ctx.avals_out[0].dtype, _place(ctx, layout, ("table", "values"), "table")
+    place = _place(ctx, layout, ("table", "values"), "table")
+    is_long = is_long_sum(layout, indexing, reduction, dtype)
+    prefer = partial(preferences.for_scatter, layout, is_long, values[0], ctx.avals_in[0])
     chosen = (
-        target.for_shards(ctx, indexing)
-        if place
-        else target.choose(ctx, indexing, layout, values[0])
+        target.for_shards(ctx, indexing) if place else target.choose(ctx, indexing, layout, prefer)
     )
+    call = Scatter(layout, indexing, reduction, dtype, chosen, params["include_self"])
+    rewrite = None if place or layout.is_empty else rewrites.choose(call)
+    if indexing.check and (layout.is_empty or not rewrites.keeps_check(call, rewrite)):
+        if not layout.is_empty and strict.can_carry_mark(call, target.can_raise(ctx)):
+            return _lower(ctx, partial(strict.carrying_mark, call), values)
+        return _lower_check_apart(ctx, layout, "table", values, **params)
     if layout.is_empty:
         return [values[0]]
-    call = Scatter(layout, indexing, reduction, dtype, chosen, include_self, mark)
     if place:
         return _lower(ctx, partial(sharded.scatter, place, call), values, typed=True)
-    if rewrite := rewrites.choose(call):
+    if rewrite:
         return _lower(ctx, partial(rewrite, call), values)
     if not chosen.native:
-        options = (layout, indexing, reduction, mark, chosen.ordered)
-        return _lower(ctx, lambda t, u, i: xla.scatter(t, u, i, *options), values)
+        options = {"layout": layout, "indexing": indexing, "reduction": reduction}
+        return _lower(ctx, partial(xla.scatter, **options), values)
 
     body = native.Body(identity, (dtype,), reduction)
     if factors := origins.weighted(values[1], ctx.avals_in[1], layout.inner):
@@ -134,36 +178,55 @@ def _scatter_rule(
     def run(writable: bool, table: jax.Array, *arrays: jax.Array) -> jax.Array:
         streams: Sided = [("values", x) for x in arrays[:-1]]
         where = native.Where(arrays[-1:], layout, indexing)
-        return native.scatter(body, table, streams, where, dtype, writable=writable, mark=mark)
+        results = native.scatter(body, table, streams, where, dtype, writable=writable)
+        return _checked(ctx, where, "table", *results)
 
     return _lower_native(ctx, run, values)
 
 
 def _fused_rule(ctx: Any, *values: Any, **params: Any) -> Any:
-    layout = fused_layout(ctx.avals_in, **params)
+    layout, sides = fused_layout(ctx.avals_in, **params), params["sides"]
     indexing, reduction, dtype = params["indexing"], params["reduction"], params["dtype"]
-    place = _place(ctx, layout, params["sides"], result_side(reduction))
-    chosen = target.for_shards(ctx, indexing) if place else target.choose(ctx, indexing, layout)
-    dtypes = tuple(aval.dtype for _, aval in split(ctx.avals_in, params["sides"])[0])
+    side = result_side(reduction)
+    place = _place(ctx, layout, sides, side)
+
+    def prefer() -> preferences.Preference:
+        for own, value, aval in zip(sides, values, ctx.avals_in, strict=False):
+            if own == "source" and (preference := preferences.for_reading(layout, value, aval)):
+                return preference
+        return preferences.for_sum(
+            layout, is_long_sum(layout, indexing, reduction or UPDATE, dtype)
+        )
+
+    chosen = (
+        target.for_shards(ctx, indexing) if place else target.choose(ctx, indexing, layout, prefer)
+    )
+    on_kernel = chosen.native and not (layout.is_empty or _has_8_bit_floats(ctx))
+    if indexing.check and not on_kernel:
+        return _lower_check_apart(ctx, layout, side, values, **params)
+    dtypes = tuple(aval.dtype for _, aval in split(ctx.avals_in, sides)[0])
     call = Scatter(layout, indexing, reduction or UPDATE, dtype, chosen)
     wide = call.accumulator
+    if reduction is MEAN:
+        return _lower(ctx, partial(means.of_fused, call, **params), values, typed=True)
     if place:
         return _lower(ctx, partial(sharded.fused, place, wide, **params), values, typed=True)
     if call.would_race and layout.is_static and chosen.devices == 1 and not layout.is_empty:
         return _lower(ctx, partial(unfused.in_fixed_order, call, **params), values)
-    if layout.is_empty or _has_8_bit_floats(ctx) or not chosen.native:
+    if not on_kernel:
         return _lower(ctx, partial(unfused.compose, layout=layout, wide=wide, **params), values)
 
     def run(_: bool, *arrays: jax.Array) -> jax.Array:
-        sided, indices = split(arrays, params["sides"])
+        sided, indices = split(arrays, sides)
         body = native.Body(params["term"], dtypes, reduction or UPDATE)
         used, where = body.without_unused(sided), native.Where(indices, layout, indexing)
         if reduction is None:
             fill = decode_fill(params["fill"], dtype)
-            return native.gather(body, used, where, params["shape"], fill)
-        start = jnp.full((1,) * len(layout.table), reduction.identity(wide))
-        into = partial(native.scatter, body, start, used, dtype=wide)
-        return native.with_order_checked(into, where, wide).astype(dtype)
+            result, *report = native.gather(body, used, where, params["shape"], fill)
+        else:
+            start = jnp.full((1,) * len(layout.table), reduction.identity(wide))
+            result, *report = native.scatter(body, start, used, where, wide)
+        return _checked(ctx, where, side, result.astype(dtype), *report)
 
     return _lower_native(ctx, run, values)
 
@@ -176,7 +239,8 @@ def _shortcut_rule(ctx: Any, *values: Any, shortcut: Shortcut, indexing: Indexin
         return _lower(ctx, on_mesh, values, typed=True)
     if layout.is_empty or type(shortcut) not in sweeps.run.registry:
         return _lower(ctx, partial(shortcut.compose, indexing=indexing), values)
-    chosen = target.choose(ctx, indexing, layout)
+    prefer = preferences.for_slopes if isinstance(shortcut, Slopes) else preferences.by_size
+    chosen = target.choose(ctx, indexing, layout, partial(prefer, layout))
     if isinstance(shortcut, Slopes) and chosen.devices > 1:
         counts = parts.guess_counts(layout, chosen.devices)
         slopes = partial(parts.slopes, counts, ctx.avals_out, indexing=indexing)
@@ -212,7 +276,7 @@ def _on_shared_indices(rule: Callable[..., Any], ctx: Any, *values: Any, **param
         *origin.shape[inner:-1],
         aval.shape[-1],
     )
-    if shape == aval.shape or "source" in params.get("sides", ()):
+    if shape == aval.shape or len(values) - len(params.get("sides", values[1:])) > 1:
         return rule(ctx, *values, **params)
 
     def shared(x: jax.Array) -> jax.Array:
@@ -229,6 +293,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     scatter_p: _scatter_rule,
     fused_p: _fused_rule,
     shortcut_p: _shortcut_rule,
+    guard_p: _guard_rule,
 }
 for _primitive, _rule in _RULES.items():
     # Cached rules see only placeholders for their arguments, which would leave `origins` blind.

@@ -3,21 +3,34 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxscatter._dtypes import arithmetic_dtype, is_inexact
+from jaxscatter._dtypes import INT32_MAX, arithmetic_dtype, is_inexact
 from jaxscatter._layout import Indexing, Layout
 from jaxscatter._lowering.target import Target
-from jaxscatter._positions import mark_lost
 from jaxscatter._primitives import scatter
-from jaxscatter._primitives.duplicates import SORT_COST, mark_by_scatter
+from jaxscatter._primitives.duplicates import touches_little
 from jaxscatter._reductions import MEAN, UPDATE, Reduction
+from jaxscatter._samples import LONGEST_PLAIN_SUM
 
-LONG_SUM = 1000  # updates for each position, from which float32 is too narrow an accumulator
-_PASSES_TO_COMPACT = 8  # over the updates, to reduce them apart from the table
+_DENSE = 1000  # updates for each position, from which a float64 table costs next to nothing
+_SHORT_ROW = 16  # values, below which dealing out their index costs as much as adding them
+_LARGEST_WIDENED_TABLE = 4  # times the updates, where those are short rows
+
+
+def most_at_one_position(layout: Layout, indexing: Indexing) -> int:
+    updates: Any = 1 if indexing.unique else layout.updates
+    return indexing.most_at_one_position or (updates if isinstance(updates, int) else INT32_MAX)
+
+
+def is_long_sum(layout: Layout, indexing: Indexing, reduction: Reduction, dtype: np.dtype) -> bool:
+    """Whether one position could get more updates than float32 adds up accurately."""
+    stalls = reduction.sums and is_inexact(dtype) and jnp.finfo(dtype).bits < 64
+    return stalls and most_at_one_position(layout, indexing) > LONGEST_PLAIN_SUM
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +41,6 @@ class Scatter:
     dtype: np.dtype
     target: Target
     include_self: bool = True
-    mark: bool = False
 
     @property
     def may_collide(self) -> bool:
@@ -36,10 +48,7 @@ class Scatter:
 
     @property
     def is_long_sum(self) -> bool:
-        updates, positions = self.layout.updates, self.layout.positions
-        known = isinstance(updates, int) and isinstance(positions, int)
-        long = not known or updates >= LONG_SUM * positions
-        return long and self.reduction.sums and self.may_collide
+        return is_long_sum(self.layout, self.indexing, self.reduction, self.dtype)
 
     @property
     def would_race(self) -> bool:
@@ -48,43 +57,53 @@ class Scatter:
         return rounds and self.indexing.deterministic and not self.target.ordered
 
     @property
-    def would_stall(self) -> bool:
-        return self.is_long_sum and is_inexact(self.dtype) and jnp.finfo(self.dtype).bits < 64
-
-    @property
     def accumulator(self) -> np.dtype:
         """The dtype that the updates must be folded in."""
-        dtype, target = self.dtype, self.target
+        dtype = self.dtype
         if self.reduction is UPDATE or not is_inexact(dtype):
             return dtype
-        # A tree does not stall, but is slow unless its size is known.
-        in_tree = self.would_race or (not target.has_float64 and self.layout.is_static)
-        if self.is_long_sum and not in_tree:
+        if self.target.has_float64 and self._needs_float64:
             return np.promote_types(arithmetic_dtype(dtype), np.float64)
         rounds_twice = self.reduction is MEAN or (self.reduction.rounds and self.may_collide)
         # Neither implementation has arithmetic on 8-bit floats.
         return arithmetic_dtype(dtype) if rounds_twice or dtype.itemsize == 1 else dtype
 
+    def total_may_overflow(self, accumulator: np.dtype) -> bool:
+        """Whether the sum of finite updates could be too large for `accumulator`."""
+        return jnp.finfo(self.dtype).maxexp + INT32_MAX.bit_length() > jnp.finfo(accumulator).maxexp
+
+    @property
+    def _needs_float64(self) -> bool:
+        """Whether that is the cheapest way to a sum that neither stalls nor, in a mean, overflows.
+
+        The other ways are in `long_sums` and `means`.
+        """
+        layout, target = self.layout, self.target
+        if self.reduction is MEAN and not target.native and self.total_may_overflow(np.dtype("f4")):
+            return True
+        if not self.is_long_sum or self.would_race:  # a tree does not stall
+            return False
+        if (
+            not layout.is_static
+            or target.plain_graph
+            or layout.updates >= _DENSE * layout.positions
+        ):
+            return True
+        is_small = math.prod(layout.table) <= _LARGEST_WIDENED_TABLE * math.prod(layout.values)
+        return is_small and layout.row < _SHORT_ROW and not (target.native or target.in_shards)
+
     @property
     def touches_little(self) -> bool:
-        """Whether a pass over the whole table would cost more than finding the duplicates."""
-        layout, per_index = self.layout, self.layout.per_index()
-        if not layout.is_static:
-            return False
-        duplicates = min(math.prod(per_index.table), SORT_COST * math.prod(per_index.values))
-        compacting = _PASSES_TO_COMPACT * math.prod(layout.values) + duplicates * self.may_collide
-        return math.prod(layout.table) > compacting
+        return touches_little(self.layout, self.indexing)
 
     def replace(self, **changes: object) -> "Scatter":
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
     def bind(self, table: jax.Array, updates: jax.Array, indices: jax.Array) -> jax.Array:
-        options = {"include_self": self.include_self, "mark": self.mark}
-        return scatter(table, updates, indices, self.indexing, self.reduction, **options)
-
-    def marked(self, table: jax.Array, indices: jax.Array) -> jax.Array:
-        mark = mark_lost if self.target.is_one_cpu else mark_by_scatter
-        return mark(table, indices, self.layout, self.indexing) if self.mark else table
+        keeps_old = self.include_self
+        return scatter(
+            table, updates, indices, self.indexing, self.reduction, include_self=keeps_old
+        )
 
 
 Rewrite = Callable[[Scatter, jax.Array, jax.Array, jax.Array], jax.Array]

@@ -20,7 +20,7 @@ from jax import lax
 from jaxscatter import _primitives
 from jaxscatter._dtypes import decode_fill, on_bits
 from jaxscatter._layout import Indexing, Layout, Shape, Side
-from jaxscatter._lowering import keys, parts, rewrites, unfused
+from jaxscatter._lowering import keys, long_sums, parts, rewrites, unfused
 from jaxscatter._lowering.placement import Placement
 from jaxscatter._lowering.scatters import Scatter
 from jaxscatter._meshes import Names, shard_count, with_result_type
@@ -50,7 +50,7 @@ def gather(
 
         def meet(table: jax.Array, values: jax.Array, own: jax.Array) -> Any:
             found = _primitives.gather(table, own, indexing.resolved(), local)
-            return table, on_bits(lax.bitwise_or, values, found)
+            return table, on_bits(lax.add, values, found)
 
         coordinates, in_range = resolve(indices, place.layout.sizes, indexing)
         _, values = _meet_all(place, meet, table, jnp.zeros(local, table.dtype), coordinates)
@@ -73,11 +73,13 @@ def scatter(place: Placement, call: Scatter, *arrays: jax.Array) -> jax.Array:
     indexing = call.indexing
     if place.names("table"):
         indexing = indexing.resolved(unique=indexing.unique)
-    if call.would_stall:  # a shard alone may look short enough to add plainly
-        indexing = indexing.replace(deterministic=True)
+    fold = call.replace(indexing=indexing).bind
 
     def meet(table: jax.Array, updates: jax.Array, own: jax.Array) -> Any:
-        return call.replace(indexing=indexing, mark=False).bind(table, updates, own), updates
+        if call.is_long_sum and place.ring("table"):  # each turn alone may look short
+            empty = full(table.shape, long_sums.nothing(table.dtype))
+            return table + lax.optimization_barrier(fold(empty, updates, own)), updates
+        return fold(table, updates, own), updates
 
     def write(table: jax.Array, updates: jax.Array, indices: jax.Array) -> list[jax.Array]:
         table = full(table.shape, reduction.identity(table.dtype)) if sharers else table
@@ -89,9 +91,9 @@ def scatter(place: Placement, call: Scatter, *arrays: jax.Array) -> jax.Array:
         return [table[None] if sharers else table]
 
     if not sharers:
-        return call.marked(place.on_shards(write, arrays, along)[0], indices)
+        return place.on_shards(write, arrays, along)[0]
     (partials,) = place.on_shards(write, arrays, [sharers, *along])
-    return call.marked(reduction.join(table, reduction.join_all(partials)), indices)
+    return reduction.join(table, reduction.join_all(partials))
 
 
 def fused(place: Placement, wide: np.dtype, *arrays: jax.Array, **params: Any) -> jax.Array:
@@ -110,7 +112,7 @@ def fused(place: Placement, wide: np.dtype, *arrays: jax.Array, **params: Any) -
         lambda *own: [fused_p.bind(*own, **params)[None]], arrays, [sharers, *along]
     )
     if reduction and keys.apply_to(reduction, wide):
-        return keys.through(reduction.join_all, reduction, partials).astype(dtype)
+        return keys.through(Reduction.join_all, reduction, partials).astype(dtype)
     return (reduction or ADD).join_all(partials).astype(dtype)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxscatter._dtypes import arithmetic_dtype, default_fill, position_dtype, widen
+from jaxscatter._dtypes import arithmetic_dtype, position_dtype, widen
 from jaxscatter._lowering import native
 from jaxscatter._positions import apply_mode, ordinals
 from jaxscatter._primitives.definitions import full, scatter
@@ -55,9 +55,9 @@ def _extreme_and_ties(
     dtype: np.dtype,
 ) -> list[jax.Array]:
     ties = _uniform(shortcut.include_self, position_dtype(where.layout.updates), where)
-    fill = default_fill(dtype) if shortcut.mark else None
-    step = _CountTies(shortcut.reduction)
-    return native.sweep(step, [(table, dtype), ties], [("values", updates)], where, fill=fill)
+    step, tables = _CountTies(shortcut.reduction), [(table, dtype), ties]
+    sweep = functools.partial(native.sweep, step, tables, [("values", updates)])
+    return native.with_order_checked(sweep, where, dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +85,8 @@ def _first_winner(
     places = ordinals(where.layout)
     tables = [(table, dtype), _uniform(-1, places.dtype, where)]
     arguments: Sided = [("values", updates), ("values", places)]
-    return native.sweep(_KeepFirst(shortcut.reduction), tables, arguments, where)[1:]
+    sweep = functools.partial(native.sweep, _KeepFirst(shortcut.reduction), tables, arguments)
+    return native.with_order_checked(sweep, where, dtype)[1:]
 
 
 def _record_earlier(*parts: jax.Array) -> tuple[jax.Array, ...]:

@@ -4,25 +4,19 @@ import contextlib
 import contextvars
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import jaxlib.version
 import numpy as np
 from jax.interpreters import mlir
 
 from jaxscatter._cpu import abi
-from jaxscatter._dtypes import is_narrow_float, kind
+from jaxscatter._dtypes import kind
 from jaxscatter._layout import Indexing, Layout
-from jaxscatter._lowering import origins
+from jaxscatter._lowering.preferences import OLD_XLA, Preference
 
-# Below these element counts a kernel saves less than it costs to compile and to lose fusion.
-SMALLEST_NATIVE_WORK = 1 << 15
-SMALLEST_NATIVE_COPY = 1 << 20
-OLD_XLA = jaxlib.version.__version_info__ < (0, 12, 2)
-# XLA converts a whole table of floats with fewer bytes than this at each scatter.
-_NARROWEST_IN_PLACE = 4 if OLD_XLA else 2
+_WITH_FLOAT64 = frozenset(("cpu", "cuda", "rocm", "gpu"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +33,8 @@ class Target:
       exported: whether it is for an artifact, which may yet be called on sharded arrays.
       loses_tables: whether XLA may drop a table's old values when it splits a scatter, as old
         versions do on a mesh of several axes if the arguments' shardings conflict.
+      in_shards: whether it is split over an explicit mesh. Each shard then gets its own target.
+      plain_graph: whether it should become few operations and no control flow, however slow.
     """
 
     native: bool
@@ -48,14 +44,13 @@ class Target:
     devices: int = 1
     exported: bool = False
     loses_tables: bool = False
-
-    @property
-    def is_one_cpu(self) -> bool:
-        return self.ordered and self.devices == 1
+    in_shards: bool = False
+    plain_graph: bool = False
 
 
 Choice = tuple[str, Layout, Target]
 _CHOICES: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar("", default=None)
+_MAY_RAISE = contextvars.ContextVar("", default=True)
 
 
 @contextlib.contextmanager
@@ -69,29 +64,51 @@ def recorded() -> Iterator[list[Choice]]:
         _CHOICES.reset(token)
 
 
-def choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any = None) -> Target:
-    """`table` is the lowered value of the table that a scatter updates."""
-    chosen = _choose(ctx, indexing, layout, table)
+@contextlib.contextmanager
+def without_raising() -> Iterator[None]:
+    """Makes the programs that are lowered meanwhile mark a bad index, as those for a GPU do."""
+    token = _MAY_RAISE.set(False)
+    try:
+        yield
+    finally:
+        _MAY_RAISE.reset(token)
+
+
+def choose(
+    ctx: Any, indexing: Indexing, layout: Layout, prefer: Callable[[], Preference]
+) -> Target:
+    """`prefer` is asked only if both implementations are possible."""
+    chosen = _choose(ctx, indexing, prefer)
     if (choices := _CHOICES.get()) is not None:
         choices.append((ctx.primitive.name, layout, chosen))
     return chosen
 
 
 def for_shards(ctx: Any, indexing: Indexing) -> Target:
-    """The target of a call that is split over an explicit mesh. Each shard then gets its own."""
     module = ctx.module_context
     ordered = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
     ordered &= indexing.implementation not in ("xla", "gpu")
-    return Target(
-        False, ordered, "it is split into shards", "tpu" not in module.platforms, _devices(module)
-    )
+    machine = _has_float64(module), _devices(module)
+    return Target(False, ordered, "it is split into shards", *machine, in_shards=True)
 
 
-def _choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any) -> Target:
+def can_raise(ctx: Any) -> bool:
+    """Whether the program runs on a single CPU device, where it can call our handlers."""
+    module, axes = ctx.module_context, ctx.module_context.axis_context
+    shards = axes.mesh.size if isinstance(axes, mlir.SPMDAxisContext) else 1
+    on_one_cpu = shards == 1 and _why_not_one_cpu(module) is None
+    return on_one_cpu and _MAY_RAISE.get() and abi.is_compatible()
+
+
+def _has_float64(module: mlir.ModuleContext) -> bool:
+    return _WITH_FLOAT64.issuperset(module.platforms)
+
+
+def _choose(ctx: Any, indexing: Indexing, prefer: Callable[[], Preference]) -> Target:
     devices, mesh = _devices(ctx.module_context), ctx.avals_out[0].sharding.mesh
     loses_tables = OLD_XLA and devices >= 4 and devices not in mesh.shape.values()
     exported = ctx.module_context.lowering_parameters.for_export
-    machine = "tpu" not in ctx.module_context.platforms, devices, exported, loses_tables
+    machine = _has_float64(ctx.module_context), devices, exported, loses_tables
     if indexing.implementation in ("xla", "gpu"):
         return Target(
             False, False, f'implementation="{indexing.implementation}" asks for it', *machine
@@ -107,18 +124,8 @@ def _choose(ctx: Any, indexing: Indexing, layout: Layout, table: Any) -> Target:
         return Target(True, True, 'implementation="native" asks for it')
     if obstacle:
         return Target(False, not elsewhere, obstacle, *machine)
-    if math.prod(layout.values) >= SMALLEST_NATIVE_WORK:
-        return Target(True, True, f"it has at least {SMALLEST_NATIVE_WORK:,} values")
-    if table is not None and _is_slow_in_xla(table, ctx.avals_in[0]):
-        return Target(True, True, "XLA would make a pass over large data for a few updates")
-    return Target(False, True, f"it has fewer than {SMALLEST_NATIVE_WORK:,} values")
-
-
-def _is_slow_in_xla(table: Any, aval: Any) -> bool:
-    """Whether XLA's pass over the whole table would outweigh a few updates."""
-    if is_narrow_float(aval.dtype) and aval.dtype.itemsize < _NARROWEST_IN_PLACE:
-        return aval.size >= SMALLEST_NATIVE_WORK
-    return aval.size >= SMALLEST_NATIVE_COPY and not origins.find(table, aval).writable
+    preference = prefer()
+    return Target(preference.native, True, preference.reason)
 
 
 def _why_not_one_cpu(module: mlir.ModuleContext) -> str | None:

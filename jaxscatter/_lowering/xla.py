@@ -11,13 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxscatter._dtypes import default_fill, is_inexact
 from jaxscatter._layout import Indexing, Layout
-from jaxscatter._lowering.target import OLD_XLA
-from jaxscatter._positions import apply_mode, mark_lost, resolve
-from jaxscatter._reductions import UPDATE, Reduction
-
-_FEW_UPDATES = 16
+from jaxscatter._lowering.preferences import OLD_XLA
+from jaxscatter._positions import apply_mode, resolve
+from jaxscatter._reductions import Reduction
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,10 +70,6 @@ def gather(
     return jnp.where(in_range, values, fill) if indexing.mode == "drop" else values
 
 
-def can_carry_mark(reduction: Reduction, dtype: np.dtype, indexing: Indexing) -> bool:
-    return reduction is UPDATE or (is_inexact(dtype) and not indexing.unique)
-
-
 def scatter(
     table: jax.Array,
     updates: jax.Array,
@@ -84,29 +77,14 @@ def scatter(
     layout: Layout,
     indexing: Indexing,
     reduction: Reduction,
-    mark: bool,
-    on_cpu: bool,
 ) -> jax.Array:
-    coordinates, in_range = _coordinates(indices, layout, indexing)
-    unique = indexing.unique
-    # Lost updates can carry their own mark to position 0, which needs no second pass and no
-    # collective. But on the CPU, choosing among many updates costs more than that pass.
-    can_carry = can_carry_mark(reduction, table.dtype, indexing)
-    if mark and can_carry and not (on_cpu and layout.updates > _FEW_UPDATES):
-        coordinates, spoilt = jnp.where(in_range[..., None], coordinates, 0), ~in_range
-        if reduction is UPDATE:  # NaN survives arithmetic, but not a later overwrite
-            spoilt = spoilt.any(tuple(layout.update_axes), keepdims=True) & (coordinates == 0).all(
-                -1
-            )
-        updates = jnp.where(spoilt, default_fill(updates.dtype), updates)
-        mark = unique = False
+    coordinates, _ = _coordinates(indices, layout, indexing)
     coordinates, dimensions, _ = _describe(coordinates, layout)
     numbers = lax.ScatterDimensionNumbers(*dataclasses.astuple(dimensions))
     if OLD_XLA and layout.updates == 1:
         # If the table is a dynamic slice, as shards are, a dropped update would write to it.
         table = lax.optimization_barrier(table)
     # The sorted promise is not passed on, because negative indices have moved.
-    table = reduction.scatter(
-        table, coordinates, updates, numbers, unique_indices=unique, mode="drop"
+    return reduction.scatter(
+        table, coordinates, updates, numbers, unique_indices=indexing.unique, mode="drop"
     )
-    return mark_lost(table, indices, layout, indexing) if mark else table

@@ -5,7 +5,7 @@ one dispatch.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxscatter import _primitives
-from jaxscatter._dtypes import default_fill, kind
+from jaxscatter._dtypes import default_fill, has_nan, kind
 from jaxscatter._layout import Indexing, Layout, Shape
 from jaxscatter._meshes import indices_like, sharded_like
 from jaxscatter._ops import indices as index_checks
@@ -66,19 +66,23 @@ def gather(
 ) -> jax.Array:
     data, indices, form, options = _prepare(name, shape_rule, axes, data, indices, keywords)
     fill = None if fill_value is None else values.as_fill(name, fill_value, data.dtype)
+    if options.is_strict and has_nan(data.dtype):
+        fill = None  # a bad index must not pass for data
     if isinstance(fill, np.ndarray) and fill.ndim == 0:
         return _gather(data, indices, None, name, form, options, fill.tobytes())
     return _gather(data, indices, fill, name, form, options, None)
 
 
 def address(
-    name: str, indices: jax.Array, form: Form, options: Options
+    name: str, argument: str, indices: jax.Array, form: Form, options: Options
 ) -> tuple[jax.Array, Indexing]:
     """The canonical indices and how to apply them."""
     updates = math.prod(form.values[form.outer : len(form.values) - form.inner])
     index_checks.check_limits(name, form.sizes, updates)
-    indices, indexing = form.canonical_indices(indices), options.indexing(form.outer, form.inner)
-    if options.mode == "checkify" and form.sizes:
+    check = options.check(name, argument) if form.sizes else None
+    indexing = options.indexing(form.outer, form.inner, check)
+    indices = form.canonical_indices(indices)
+    if check and not check.raises:
         index_checks.report_to_checkify(name, indices, form.sizes, indexing)
     return indices, indexing
 
@@ -88,12 +92,12 @@ def placed(result: jax.Array, options: Options) -> jax.Array:
     return result if sharding is None else jax.sharding.reshard(result, sharding)
 
 
-def reduction_for(name: str, row: Reduction, dtype: Any) -> Reduction:
+def reduction_for(
+    name: str, row: Reduction, dtype: Any, offered: Iterable[Reduction] = REDUCTIONS.values()
+) -> Reduction:
     """The row that computes `row` on `dtype`."""
     if kind(dtype) not in row.kinds:
-        usable = ", ".join(
-            repr(each.name) for each in REDUCTIONS.values() if kind(dtype) in each.kinds
-        )
+        usable = ", ".join(repr(each.name) for each in offered if kind(dtype) in each.kinds)
         raise TypeError(
             f"{name}: the reduction '{row}' is not defined for data of dtype {dtype}, which allows "
             f"{usable or 'none'}. Cast data to another dtype first."
@@ -133,15 +137,13 @@ def _scatter(
 ) -> jax.Array:
     row = reduction_for(name, REDUCTIONS[reduction], data.dtype)
     updates = values.broadcast(name, "updates", updates, form.values, data.dtype)
-    indices, indexing = address(name, indices, form, options)
+    indices, indexing = address(name, "indices", indices, form, options)
 
     def run(data: jax.Array, updates: jax.Array) -> jax.Array:
         table, keeps_old = _as_table(data, form), include_self or row is UPDATE
         if not keeps_old:
-            table = _reset(table, updates.shape, indices, indexing, row)
-        table = _primitives.scatter(
-            table, updates, indices, indexing, row, include_self=keeps_old, mark=options.is_strict
-        )
+            table = _reset(table, updates.shape, indices, indexing.unchecked(), row)
+        table = _primitives.scatter(table, updates, indices, indexing, row, include_self=keeps_old)
         return table.reshape(data.shape)
 
     if kind(data.dtype) == "key":
@@ -177,7 +179,7 @@ def _gather(
     options: Options,
     constant_fill: bytes | None,
 ) -> jax.Array:
-    indices, indexing = address(name, indices, form, options)
+    indices, indexing = address(name, "indices", indices, form, options)
     if fill is not None:
         fill = values.broadcast(name, "fill_value", fill, form.values, data.dtype)
     if options.out_sharding is not None:  # moving the indices is cheaper than moving the result
@@ -185,7 +187,8 @@ def _gather(
 
     def run(data: jax.Array, fill: jax.Array | None = None) -> jax.Array:
         shape = form.values + data.shape[rank:]
-        constant = (constant_fill or default_fill(data.dtype).tobytes()) if fill is None else None
+        usual = None if options.mode == "drop" else default_fill(data.dtype).tobytes()
+        constant = (constant_fill or usual) if fill is None else None
         read = _primitives.gather(_as_table(data, form), indices, indexing, shape, constant)
         if fill is None or not form.sizes:
             return read

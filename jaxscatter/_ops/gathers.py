@@ -27,8 +27,9 @@ def gather_elements(
       indices: integers with the rank of `data`. Off `axis` they may be shorter than `data`, and
         then address its leading block. They never broadcast.
       axis: the axis that `indices` addresses.
-      fill_value: what an index out of range reads. By default NaN for floats, the minimum for
-        signed integers, the maximum for unsigned ones and `True` for bool.
+      fill_value: what an index out of range reads. By default 0 with `mode="drop"`. With
+        `mode="fill"` it is JAX's: NaN for floats, the minimum for signed integers, the maximum for
+        unsigned ones and `True` for bool.
       **options: `mode`, `wrap_negative_indices`, `indices_are_sorted`, `unique_indices`,
         `deterministic`, `implementation` and `out_sharding`. See `help(jaxscatter)`.
 
@@ -39,7 +40,7 @@ def gather_elements(
       >>> js.gather_elements([[1, 2, 3], [4, 5, 6]], [[2], [0]], axis=1)
       Array([[3],
              [4]], dtype=int32)
-      >>> js.gather([3.0, 5.0], [1, 6], mode="drop", fill_value=0)
+      >>> js.gather([3.0, 5.0], [1, 6], mode="drop")
       Array([5., 0.], dtype=float32)
     """
     arguments = (data, indices, fill_value, options)

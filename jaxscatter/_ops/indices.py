@@ -1,6 +1,6 @@
 """Checks and conversions of indices."""
 
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +8,12 @@ import numpy as np
 from jax import lax
 from jax.experimental import checkify
 
-from jaxscatter._dtypes import INT32_MAX
-from jaxscatter._layout import Indexing, Shape
+from jaxscatter import _ranges
+from jaxscatter._dtypes import INT32_MAX, kind
+from jaxscatter._layout import Check, Indexing, Shape
 from jaxscatter._ops.forms import Form, as_length
 from jaxscatter._ops.options import Options
 from jaxscatter._ops.values import Array, from_python, holds_integers, is_traced
-from jaxscatter._positions import apply_mode
 
 _MOST_INFERRED_SEGMENTS = 2**31
 
@@ -28,19 +28,48 @@ def as_indices(name: str, argument: str, indices: Any) -> Array:
         return array.astype(np.int32)
     if array.dtype == object and array.ndim == 0:
         raise TypeError(f"{name}: {argument} must be integers, but is a {type(indices).__name__}.")
-    remedy = (
-        "jnp.nonzero() turns a mask into indices" if array.dtype == bool else "Use .astype(int)"
+    raise TypeError(
+        f"{name}: {argument} must be integers, but has dtype {array.dtype}. "
+        f"{_way_to_integers(argument, array)}"
     )
-    raise TypeError(f"{name}: {argument} must be integers, but has dtype {array.dtype}. {remedy}.")
 
 
-def value_range(indices: Array) -> tuple[int, int]:
-    """The least and greatest of concrete indices. Arrays on an accelerator are reduced there."""
+def _way_to_integers(argument: str, array: Array) -> str:
+    """A remedy that loses nothing. A cast would turn NaN into 0, and make 1.5 the same as 1."""
+    are_ids = argument == "segment_ids"
+    if array.dtype == bool:
+        if are_ids:
+            return "For one segment of False and one of True, use .astype(int)."
+        return "jnp.nonzero() turns a mask into indices."
+    if kind(array.dtype) == "float" and not is_traced(array):
+        host = np.asarray(array, np.float64)
+        present = host[~np.isnan(host)]
+        if np.all((abs(present) < 2.0**63) & (present == np.round(present))):
+            if present.size == host.size:
+                return "They are all whole numbers, so use .astype(int)."
+            if argument not in ("segment_ids", "sources", "indices"):
+                return "Replace each NaN with the number that it stands for."
+            dropping = ', and pass mode="drop", wrap_negative_indices=False' * (
+                argument == "indices"
+            )
+            return f"To make each NaN padding, use np.nan_to_num(x, nan=-1).astype(int){dropping}."
+    if are_ids and not is_traced(array):
+        return (
+            "Number the distinct values first: `ids, labels = pandas.factorize(x)` does that, and "
+            "makes missing values padding. A pandas categorical has such ids in `.cat.codes`."
+        )
+    return (
+        "Compute them as integers. A cast turns NaN into 0 and cuts fractions off, so first round "
+        "them as you intend and replace any NaN."
+    )
+
+
+def concrete_extreme(indices: Array, which: Literal["min", "max"]) -> int:
+    """Of concrete indices. Arrays on an accelerator are reduced there."""
     if isinstance(indices, jax.Array) and not _is_on_host(indices):
         with jax.ensure_compile_time_eval():
-            return int(indices.min()), int(indices.max())
-    host = np.asarray(indices)
-    return int(host.min()), int(host.max())
+            return int(getattr(indices, which)())
+    return int(getattr(np.asarray(indices), which)())
 
 
 def segment_count(name: str, num_segments: Any, ids: Array) -> Any:
@@ -51,7 +80,7 @@ def segment_count(name: str, num_segments: Any, ids: Array) -> Any:
             f"{name}: num_segments cannot be inferred from traced segment_ids, because it sets "
             "the result's shape. Pass num_segments as a Python integer."
         )
-    inferred = max(0, value_range(ids)[1] + 1) if ids.size else 0
+    inferred = max(0, concrete_extreme(ids, "max") + 1) if ids.size else 0
     if inferred > _MOST_INFERRED_SEGMENTS:
         raise ValueError(
             f"{name}: the largest segment id implies num_segments={inferred}, past the limit "
@@ -70,14 +99,16 @@ def prepare(
     """
     if is_traced(indices):
         return indices, options
-    if options.is_strict:
-        _check_range(name, argument, indices, form, options.wrap_negative_indices)
-        options = options._replace(mode="drop")
+    if (check := options.check(name, argument)) and all(isinstance(n, int) for n in form.sizes):
+        _check_range(check, indices, form, options.wrap_negative_indices)
+        options = options._replace(mode="drop", pads=False)
     if indices.dtype.itemsize < 8 or (jax.config.jax_enable_x64 and indices.dtype != object):  # type: ignore[attr-defined]
         return indices, options
 
     host, room = np.asarray(indices), np.iinfo(jax.dtypes.canonicalize_dtype(np.int64))
-    low, high = value_range(host) if host.size else (0, 0)
+    low, high = (
+        (concrete_extreme(host, "min"), concrete_extreme(host, "max")) if host.size else (0, 0)
+    )
     if low < room.min or high > room.max:
         if options.mode == "wrap":
             host = host % np.maximum(form.limits(host.ndim), 1).astype(host.dtype)
@@ -90,7 +121,7 @@ def report_to_checkify(name: str, indices: jax.Array, sizes: Shape, indexing: In
     if 0 in indices.shape:
         return
     # By reductions alone, which leave sharded indices where they are.
-    in_range = apply_mode(indices, sizes, indexing)[1]
+    in_range = ~_ranges.are_bad(indices, sizes, indexing)
     places = jnp.arange(in_range.size).reshape(in_range.shape)
     first = jnp.where(in_range, in_range.size, places).min()
     chosen = jnp.where((places == first)[..., None], lax.stop_gradient(indices), 0)
@@ -119,21 +150,20 @@ def _is_on_host(array: jax.Array) -> bool:
     return array.is_fully_addressable and next(iter(array.devices())).platform == "cpu"
 
 
-def _check_range(name: str, argument: str, indices: Array, form: Form, wraps: bool) -> None:
-    if indices.size == 0 or not all(isinstance(size, int) for size in form.sizes):
+def _check_range(check: Check, indices: Array, form: Form, wraps: bool) -> None:
+    if indices.size == 0 or not form.sizes:
         return
-    low, high = value_range(indices)
-    if -min(form.sizes) * wraps <= low and high < min(form.sizes):
+    start, stop = _ranges.accepted(check, wraps, min(form.sizes))
+    if concrete_extreme(indices, "max") < stop and (
+        start is None or start <= concrete_extreme(indices, "min")
+    ):
         return
 
     host = np.asarray(indices)
-    limits = np.broadcast_to(form.limits(host.ndim), host.shape)
-    bad = np.asarray((host >= limits) | (host < -limits * wraps))
+    sizes = np.broadcast_to(form.limits(host.ndim), host.shape)
+    starts, stops = _ranges.accepted(check, wraps, sizes)
+    bad = np.asarray((host >= stops) | (starts is not None and host < starts))
     if bad.any():
         place = tuple(map(int, np.unravel_index(bad.argmax(), host.shape)))
-        size = int(limits[place])
-        valid = f"The valid range is [{-size * wraps}, {size - 1}]" if size else "No index is valid"
-        raise IndexError(
-            f"{name}: {argument} holds {host[place]} at position {place}, which is out of range "
-            f'for an axis of length {size}. {valid}. If it is padding, pass mode="drop".'
-        )
+        before, after = _ranges.complaint(check, check.arguments[0], wraps, int(sizes[place]))
+        raise IndexError(f"{before}{host[place]} at position {place}{after}")

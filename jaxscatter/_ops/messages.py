@@ -1,6 +1,6 @@
 """Message passing: a gather, a weight and a reduction in one step."""
 
-import dataclasses
+import math
 from typing import Literal, Unpack
 
 import jax
@@ -9,23 +9,26 @@ import numpy as np
 from jax import lax
 
 from jaxscatter import _primitives
-from jaxscatter._dtypes import arithmetic_dtype, exact_quotient, float_dtype, kind
-from jaxscatter._layout import Layout, Shape, Side
+from jaxscatter._dtypes import arithmetic_dtype, float_dtype, is_narrow_float, kind
+from jaxscatter._layout import Indexing, Layout, Shape, Side
 from jaxscatter._meshes import repeated, sharded_like, spans_devices, splits
 from jaxscatter._ops import canonical, forms, values
 from jaxscatter._ops import indices as index_checks
 from jaxscatter._ops.forms import Form
-from jaxscatter._ops.grouping import Grouping, finish, order_of, parse_segments
+from jaxscatter._ops.grouping import filled, parse_segments
 from jaxscatter._ops.options import IndexOptions, Options, parse_reduction
-from jaxscatter._ops.prepared import Segments
+from jaxscatter._ops.prepared import Segments, order_of, verified
 from jaxscatter._ops.staging import staged
 from jaxscatter._ops.values import Input
-from jaxscatter._positions import keep, resolve
 from jaxscatter._primitives.definitions import full
+from jaxscatter._primitives.duplicates import count_edges
+from jaxscatter._primitives.guards import Guard
 from jaxscatter._reductions import ADD, MAX, MEAN, MIN, REDUCTIONS
 from jaxscatter._terms import Term, identity
 
 _NAME = "gather_reduce"
+_OFFERED = (ADD, MEAN, MIN, MAX)
+_SHORTEST_ORDERED_ROW = 64  # on shorter rows, putting the edges in order costs more than it saves
 
 
 def gather_reduce(
@@ -47,8 +50,8 @@ def gather_reduce(
 
     Args:
       data: the rows to read, along axis 0.
-      sources: the row that each edge reads. An edge with either end out of range is padding, and
-        has no effect on any value or derivative. Negative sources do not count from the end.
+      sources: the row that each edge reads. An edge is padding if either end is negative or equals
+        the length of its axis, and then has no effect on any value or derivative.
       segment_ids: the segment that each edge goes to, with the shape of `sources`, or `Segments`.
       num_segments: as in `segment_sum`.
       weights: has the axes of `sources`, and then any leading axes of a row: `(E,)`, or `(E, H)`
@@ -56,7 +59,7 @@ def gather_reduce(
       reduction: "add", "mean", "min" or "max". A mean divides by the number of edges.
       fill_value: the result for an empty segment. By default that of `segment_sum`, `segment_mean`,
         `segment_min` or `segment_max`.
-      **options: `mode` (by default "drop"), which applies to both ends; `indices_are_sorted` and
+      **options: `mode`, as in `segment_sum`, which applies to both ends; `indices_are_sorted` and
         `unique_indices`, which describe `segment_ids`; `deterministic`, `implementation` and
         `out_sharding`.
 
@@ -70,7 +73,7 @@ def gather_reduce(
              [ 0.,  0.],
              [-3., -4.]], dtype=float32)
     """
-    row = parse_reduction(_NAME, reduction, (ADD, MEAN, MIN, MAX))
+    row = parse_reduction(_NAME, reduction, _OFFERED)
     ids, length, checked = parse_segments(_NAME, segment_ids, num_segments, options)
     data, sources = values.as_data(_NAME, data), index_checks.as_indices(_NAME, "sources", sources)
     if kind(data.dtype) == "key":
@@ -92,8 +95,8 @@ def gather_reduce(
         fill_value = values.as_fill(_NAME, fill_value, dtype)
     if reading == writing:  # both ends have been checked, or neither has
         checked = reading
-    in_order = order_of(segment_ids)
-    return _reduce(data, sources, ids, in_order, weights, fill_value, form, checked, row.name)
+    order = order_of(segment_ids)
+    return _reduce(data, sources, ids, order, weights, fill_value, form, checked, row.name)
 
 
 @staged(6, 7, 8)
@@ -101,7 +104,7 @@ def _reduce(
     data: jax.Array,
     sources: jax.Array,
     ids: jax.Array,
-    in_order: tuple[jax.Array, jax.Array] | None,
+    order: jax.Array | None,
     weights: jax.Array | None,
     fill: jax.Array | None,
     form: Form,
@@ -109,15 +112,18 @@ def _reduce(
     reduction: str,
 ) -> jax.Array:
     dtype = float_dtype(data.dtype) if reduction == "mean" else data.dtype
-    row = canonical.reduction_for(_NAME, REDUCTIONS[reduction], dtype)
-    features, data = data.shape[1:], data.astype(dtype)
+    row = canonical.reduction_for(_NAME, REDUCTIONS[reduction], dtype, _OFFERED)
+    shape, data = (*form.sizes, *data.shape[1:]), data.astype(dtype)
     # Merged axes make longer rows for the kernels, but only the first of them can be sharded. And
     # putting the edges in order would move them between devices.
     merges = not spans_devices(data, sources, ids, weights)
     side: Side = "values"
-    lanes = 0 if merges else max(0, len(features) - 1)
+    axes, lanes = list(range(data.ndim)), 0 if merges else max(0, data.ndim - 2)
     if weights is not None:
-        weights = weights.astype(arithmetic_dtype(dtype))
+        weights = _with_all_axes(weights, sources.shape, data.shape)
+        if merges:
+            axes, weights = _varying_first(weights, sources.ndim, data.shape)
+            data = data.transpose(axes)
         side, weights = _as_lanes(weights, sources.shape, data, lanes)
         lanes = weights.ndim - 1 - (sources.ndim if side == "values" else 1)
         if merges and side == "values":
@@ -129,48 +135,74 @@ def _reduce(
         sources = sharded_like(jax.typeof(ids), sources)
 
     form = Form(0, data.ndim - 1, form.sizes, (*ids.shape, *data.shape[1:]))
-    sources, _ = canonical.address(_NAME, sources, form._replace(sizes=data.shape[:1]), options)
-    ids, indexing = canonical.address(_NAME, ids, form, options)
-    if in_order is not None and merges and indexing.mode == "drop":
-        order, ids = (x.reshape(ids.shape) for x in in_order)
+    reading = form._replace(sizes=data.shape[:1])
+    sources, _ = canonical.address(_NAME, "sources", sources, reading, options)
+    ids, indexing = canonical.address(_NAME, "segment_ids", ids, form, options)
+    indexing = indexing.replace(check=options.check(_NAME, "segment_ids", "sources"))
+    per_edge = weights if side == "values" else None
+    if order is not None and merges and _gains_from_order(data, per_edge, indexing):
+        order, ids = (x.reshape(ids.shape) for x in verified(order, ids.ravel(), *form.sizes))
         permuting = indexing.resolved(unique=True)
         sources = _primitives.gather(sources[..., 0], order, permuting, order.shape[:-1])[..., None]
-        if weights is not None and side == "values":
-            weights = _primitives.gather(weights, order, permuting, weights.shape)
-        indexing = indexing.replace(order="ascending")
+        if per_edge is not None:
+            weights = _primitives.gather(per_edge, order, permuting, per_edge.shape)
 
     arguments: list[tuple[Side, jax.Array]] = [("source", data)]
     term: Term = identity
     if weights is not None:
         arguments.append((side, weights if side == "values" else full(data.shape, weights)))
         term = lax.bitwise_and if kind(dtype) == "bool" else lax.mul
-    layout = Layout.of(indexing, (*form.sizes, *data.shape[1:]), form.values, ids.shape)
-    # Only a sum is final. Winners are found, and means divided, before any rounding.
-    exact = dtype if row is ADD else arithmetic_dtype(dtype)
-    where = ([ids, sources], indexing, layout.table, exact)
-    result = _primitives.fused(term, arguments, *where, reduction=ADD if row is MEAN else row)
-
-    real = _without_padding(
-        Grouping(_NAME, ids, layout, indexing, options.is_strict), sources, data.shape[0]
-    )
-    if row is MEAN:
-        result = _divided(result, jnp.maximum(real.count(result), 1))
-    if fill is None and row in (MIN, MAX) and dtype != exact and np.isfinite(row.identity(dtype)):
+    table = (*form.sizes, *data.shape[1:])
+    layout = Layout(0, form.inner, table, form.values, ids.shape[:-1], data.shape)
+    exact = arithmetic_dtype(dtype) if row in (MIN, MAX) else dtype  # winners are found unrounded
+    if fill is None and dtype != exact and np.isfinite(row.identity(dtype)):
         fill = jnp.asarray(row.identity(dtype))  # a float with no infinity would round one to NaN
-    shape = (*form.sizes, *features)
-    if fill is not None:
-        fill = values.broadcast(_NAME, "fill_value", fill, shape, dtype).reshape(layout.table)
-    return canonical.placed(finish(real, result.astype(dtype), fill).reshape(shape), options)
 
-
-def _divided(total: jax.Array, counts: jax.Array) -> jax.Array:
-    """An exact quotient that JAX can see is linear, so that `jax.linear_transpose` works."""
-    return lax.custom_linear_solve(
-        lambda x: x * counts.astype(x.dtype),
-        total,
-        lambda _, x: exact_quotient(x, counts),
-        symmetric=True,
+    # A fill value would hide the marks of a call that checked its own indices.
+    guard = Guard.of([ids, sources], layout, indexing.unchecked() if fill is None else indexing)
+    indexing = indexing if fill is None else indexing.unchecked()
+    arguments = [(own, guard.argument(own, x)) for own, x in arguments]
+    result = _primitives.fused(
+        term, arguments, guard.indices, indexing, table, exact, reduction=row
     )
+    result = result.astype(dtype)
+    if fill is not None:
+        fill = values.broadcast(_NAME, "fill_value", fill, shape, dtype).transpose(axes)
+        counts = count_edges(guard.indices, layout, indexing, result)
+        result = guard.result("table", filled(_NAME, result, counts, fill.reshape(table), guard))
+    result = result.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes).tolist())
+    return canonical.placed(result, options)
+
+
+def _gains_from_order(data: jax.Array, weights: jax.Array | None, indexing: Indexing) -> bool:
+    """Weights that are nearly as large as the edges' rows are never copied to put them in order."""
+    row, own = math.prod(data.shape[1:]), 1 if weights is None else math.prod(weights.shape[1:])
+    if indexing.mode != "drop" or not (isinstance(row, int) and isinstance(own, int)):
+        return False
+    return (own == 1 or 8 * own <= row) and (indexing.deterministic or row >= _SHORTEST_ORDERED_ROW)
+
+
+def _with_all_axes(weights: jax.Array, edges: Shape, data: Shape) -> jax.Array:
+    whole = (*edges, *data[1:])
+    fits = all(own in (1, size) for own, size in zip(weights.shape, whole, strict=False))
+    if not fits or weights.ndim > len(whole):
+        raise ValueError(
+            f"{_NAME}: weights has shape {weights.shape}, but must match the first axes of "
+            f"{whole}: those of sources, and then those of a row of data. Reshape weights to fit."
+        )
+    return lax.expand_dims(weights, range(weights.ndim, len(whole)))
+
+
+def _varying_first(weights: jax.Array, edge_axes: int, data: Shape) -> tuple[list[int], jax.Array]:
+    """An order of the data's axes that has those on which weights vary first, and those weights.
+
+    A kernel sums a weight's gradient over the last axes. Over others, it would be stored whole.
+    """
+    if all(size == 1 for size in weights.shape[:edge_axes]):
+        return list(range(len(data))), weights
+    own = (None, *weights.shape[edge_axes:])
+    row = sorted(range(1, len(data)), key=lambda axis: own[axis] == 1 != data[axis])
+    return [0, *row], weights.transpose([*range(edge_axes), *(edge_axes + n - 1 for n in row)])
 
 
 def _as_lanes(
@@ -181,26 +213,16 @@ def _as_lanes(
     If all edges share them, they go with the source instead, and have size 1 on its first axis.
     """
     whole = (*edges, *data.shape[1:])
-    fits = all(own in (1, size) for own, size in zip(weights.shape, whole, strict=False))
-    if not fits or weights.ndim > len(whole):
-        raise ValueError(
-            f"{_NAME}: weights has shape {weights.shape}, but must match the first axes of "
-            f"{whole}: those of sources, and then those of a row of data. Reshape weights to fit."
-        )
     rank = max(
         [len(edges) + fewest, *(axis + 1 for axis, size in enumerate(weights.shape) if size != 1)]
     )
-    weights = weights.reshape((*weights.shape, *(1,) * len(whole))[:rank])
+    weights = weights.reshape(weights.shape[:rank])
     shared = all(size == 1 for size in weights.shape[: len(edges)])
     shape = (*((1,) * len(edges) if shared else edges), *whole[len(edges) : rank])
     like_data = [()] * len(edges) + list(splits(jax.typeof(data))[1:])
+    # Narrow weights stay so, and so does their gradient, unless it is a sum over their repeats.
+    wide = arithmetic_dtype(data.dtype)
+    if shared or weights.shape != shape or not (is_narrow_float(weights.dtype) and wide == "f4"):
+        weights = weights.astype(wide)
     weights = repeated(weights, shape, like_data)[..., None]
     return ("source", values.flatten(weights, 0, len(edges))) if shared else ("values", weights)
-
-
-def _without_padding(grouping: Grouping, sources: jax.Array, rows: int) -> Grouping:
-    """The grouping in which an edge whose source is out of range has no segment either."""
-    ids, _ = resolve(grouping.ids, grouping.layout.sizes, grouping.indexing)
-    _, readable = resolve(sources, (rows,), grouping.indexing)
-    indexing = grouping.indexing.resolved(unique=grouping.indexing.unique)
-    return dataclasses.replace(grouping, ids=keep(readable, ids), indexing=indexing)

@@ -4,12 +4,14 @@ import difflib
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
+from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxscatter._layout import Indexing, Order
+from jaxscatter._layout import Check, Indexing
 from jaxscatter._reductions import REDUCTIONS, Reduction
 
 Mode = Literal["strict", "drop", "fill", "clip", "wrap", "checkify", "promise_in_bounds"]
+SegmentMode = Mode | lax.GatherScatterMode | None
 ReductionName = Literal["update", "add", "sub", "mul", "mean", "min", "max"]
 
 _PRIMITIVE_MODES: dict[str, Literal["drop", "clip", "wrap"]] = {
@@ -20,6 +22,11 @@ _PRIMITIVE_MODES: dict[str, Literal["drop", "clip", "wrap"]] = {
     "wrap": "wrap",
     "checkify": "drop",
     "promise_in_bounds": "drop",
+}
+_JAX_MODES = {
+    lax.GatherScatterMode.FILL_OR_DROP: "drop",
+    lax.GatherScatterMode.CLIP: "clip",
+    lax.GatherScatterMode.PROMISE_IN_BOUNDS: "promise_in_bounds",
 }
 _OTHER_SPELLINGS = {
     "add": ("sum", "plus"),
@@ -50,7 +57,7 @@ class IndexOptions(ResultOptions, total=False):
 
 
 class Options(NamedTuple):
-    """Checked `IndexOptions`, and whether `Segments` vouches that the indices ascend."""
+    """Checked `IndexOptions`, and whether strict mode accepts a segment function's padding."""
 
     mode: str = "strict"
     wrap_negative_indices: bool = True
@@ -59,27 +66,29 @@ class Options(NamedTuple):
     deterministic: bool = False
     implementation: str | None = None
     out_sharding: NamedSharding | PartitionSpec | None = None
-    ascending: bool = False
+    pads: bool = False
 
     @property
     def is_strict(self) -> bool:
         return self.mode in ("strict", "checkify")
 
-    def indexing(self, outer: int, inner: int) -> Indexing:
+    def check(self, name: str, *arguments: str) -> Check | None:
+        return Check(name, arguments, self.pads, self.mode == "strict") if self.is_strict else None
+
+    def indexing(self, outer: int, inner: int, check: Check | None) -> Indexing:
         mode = _PRIMITIVE_MODES[self.mode]
-        order: Order = (
-            "ascending" if self.ascending else "promised" if self.indices_are_sorted else "any"
-        )
+        keeps_order = self.indices_are_sorted and mode == "drop" and not self.wrap_negative_indices
         return Indexing(
             outer,
             inner,
             mode,
             wrap_negative=self.wrap_negative_indices,
             unique=self.unique_indices and mode == "drop",  # the others make duplicates
-            order=order if mode == "drop" and not self.wrap_negative_indices else "any",
+            order="promised" if keeps_order else "any",
             deterministic=self.deterministic,
             implementation=self.implementation,
             in_bounds=self.mode == "promise_in_bounds",
+            check=check,
         )
 
 
@@ -123,6 +132,21 @@ def parse_options(name: str, given: Any) -> Options:
             f"but is {options.out_sharding!r}."
         )
     return options
+
+
+def parse_segment_options(name: str, given: Any) -> Options:
+    """With no `mode`, the check is strict but for padding."""
+    mode = given.get("mode")
+    pads = mode is None
+    if isinstance(mode, lax.GatherScatterMode | None):
+        mode = "strict" if mode is None else _JAX_MODES.get(mode, mode)
+    options = parse_options(name, {"wrap_negative_indices": False, **given, "mode": mode})
+    if options.wrap_negative_indices:
+        raise ValueError(
+            f"{name}: wrap_negative_indices must be False, because a negative segment id is "
+            "padding. To count from the end, pass mode='wrap'."
+        )
+    return options._replace(pads=pads)
 
 
 def parse_reduction(

@@ -1,6 +1,11 @@
-"""Segment ids that are put in order once and used many times."""
+"""Segment ids that are put in order once and used many times.
+
+A pytree's leaves can be edited, so only `ids` and `num_segments` say what a `Segments` means. Its
+order is a hint, which each use verifies.
+"""
 
 import dataclasses
+import math
 from functools import partial
 from typing import Any
 
@@ -9,16 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscatter import _primitives
-from jaxscatter._dtypes import position_dtype
-from jaxscatter._layout import Indexing
-from jaxscatter._ops import forms
+from jaxscatter._dtypes import extreme, position_dtype
+from jaxscatter._layout import Check, Indexing
+from jaxscatter._ops import canonical, forms
 from jaxscatter._ops import indices as index_checks
-from jaxscatter._ops.options import Options
+from jaxscatter._ops.options import Options, SegmentMode, parse_segment_options
 from jaxscatter._ops.staging import staged
 from jaxscatter._ops.values import Array, Input, flatten, is_traced, unsharded
-from jaxscatter._positions import apply_mode
+from jaxscatter._positions import apply_mode, resolve
 from jaxscatter._primitives.definitions import full
 from jaxscatter._primitives.duplicates import StableOrder
+from jaxscatter._primitives.guards import Guard
 from jaxscatter._reductions import ADD
 
 _FLAT = Indexing(0, 0)
@@ -35,12 +41,13 @@ class Segments:
 
     Build one with `from_ids`, `from_offsets` or `from_lengths`, and pass it in place of
     `segment_ids` and `num_segments`. It is a pytree, so it can be built in, passed to and returned
-    from `jit`, `vmap` and `scan`.
+    from `jit`, `vmap` and `scan`. However its leaves are edited, it stands for its `ids`.
 
     Attributes:
       ids: each entry's segment, in the caller's order.
       num_segments: how many segments there are.
-      order: the flat entries in a stable order by segment, or `None` if `ids` ascends already.
+      order: the flat entries in a stable order by segment, or `None` in the light form, whose
+        `ids` are meant to ascend.
       sorted_ids: the segments in that order, with padding last, or `None` likewise.
 
     Examples:
@@ -57,26 +64,36 @@ class Segments:
     sorted_ids: jax.Array | None
 
     @classmethod
-    def from_ids(cls, segment_ids: Input, num_segments: int | None = None) -> "Segments":
-        """Sorts ids, unless they are concrete and ascend. Data stays in the order of the ids.
+    def from_ids(
+        cls,
+        segment_ids: Input,
+        num_segments: int | None = None,
+        indices_are_sorted: bool = False,
+        *,
+        mode: SegmentMode = None,
+    ) -> "Segments":
+        """Sorts ids. Data stays in the order of the ids.
 
         Args:
-          segment_ids: integers of any shape. An id outside `[0, num_segments)` is padding. With
-            x64 off, one that int32 cannot hold is clipped to it.
+          segment_ids: integers of any shape.
           num_segments: by default one more than the largest id. Traced ids need it.
+          indices_are_sorted: skips the sort and gives the light form, which has no `order`. If the
+            ids do not ascend after all, calls are slower and still right.
+          mode: what an id out of range does, as in `segment_sum`. "drop" turns it into padding.
         """
         name = "Segments.from_ids"
+        options = parse_segment_options(
+            name, {"mode": mode, "indices_are_sorted": indices_are_sorted}
+        )
         ids = index_checks.as_indices(name, "segment_ids", segment_ids)
         length = index_checks.segment_count(name, num_segments, ids)
-        index_checks.check_limits(name, (length,), ids.size)
         form = forms.Form(0, 0, (length,), ids.shape)
-        ids, _ = index_checks.prepare(name, "segment_ids", ids, form, Options("drop"))
-        if ids.ndim == 1 and not is_traced(ids):
-            with jax.ensure_compile_time_eval():
-                whole = unsharded(ids, [0]) if isinstance(ids, jax.Array) else ids
-                if (whole[:-1] <= whole[1:]).all():
-                    return cls(jnp.asarray(ids), length, None, None)
-        return cls(jnp.asarray(ids), length, *_sort(ids, length))
+        ids, checked = index_checks.prepare(name, "segment_ids", ids, form, options)
+        if checked.is_strict or not options.is_strict:  # or else they have passed the check
+            ids = _after_mode(ids, name, form, checked)
+        index_checks.check_limits(name, (length,), ids.size)
+        order, sorted_ids = (None, None) if options.indices_are_sorted else _sort(ids, length)
+        return cls(jnp.asarray(ids), length, order, sorted_ids)
 
     @classmethod
     def from_offsets(cls, offsets: Input, total: int | None = None) -> "Segments":
@@ -84,8 +101,7 @@ class Segments:
 
         Args:
           offsets: one integer for each segment, and one more. Concrete offsets that are negative,
-            decrease or pass `total` raise `ValueError`. Traced ones that do so give unspecified
-            segments, which are still safe to use.
+            decrease or pass `total` raise `ValueError`. Traced ones count as bad indices.
           total: the number of entries, by default the last offset. Traced offsets need it. Entries
             before the first offset, or from the last one on, are padding.
         """
@@ -105,15 +121,17 @@ class Segments:
         name = "Segments.from_lengths"
         lengths = _as_list(name, "lengths", lengths)
         if is_traced(lengths):
-            ends = jnp.cumsum(jnp.maximum(unsharded(jnp.asarray(lengths), [0]), 0), dtype=int)
-            return cls._spanning(name, "lengths", jnp.append(np.zeros(1, ends.dtype), ends), total)
+            steps = jnp.append(np.zeros(1, lengths.dtype), unsharded(jnp.asarray(lengths), [0]))
+            return cls._spanning(name, "lengths", jnp.cumsum(steps, dtype=int), total, steps)
         host = np.asarray(lengths)
         _refuse(name, "lengths", host, host < 0, "negative")
         exact = np.int64 if host.sum(dtype=float) < 2.0**62 else object
         return cls._spanning(name, "lengths", np.append(0, np.cumsum(host, dtype=exact)), total)
 
     @classmethod
-    def _spanning(cls, name: str, argument: str, offsets: Array, total: Any) -> "Segments":
+    def _spanning(
+        cls, name: str, argument: str, offsets: Array, total: Any, steps: jax.Array | None = None
+    ) -> "Segments":
         end = None if is_traced(offsets) else int(np.asarray(offsets)[-1])
         if total is None and end is None:
             raise ValueError(
@@ -129,7 +147,19 @@ class Segments:
             )
         if end is not None:
             offsets = np.asarray(offsets).astype(position_dtype(total))
-        return cls(_expand(offsets, total), offsets.shape[0] - 1, None, None)
+        ids = _expand(offsets, total)
+        if end is None or not isinstance(total, int):
+            ids = _with_offsets_checked(ids, offsets, steps, name, argument)
+        return cls(ids, offsets.shape[0] - 1, None, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "version": 2}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In version 1 of the pickled form, which has no number, any large id is padding."""
+        vars(self).update(state)
+        if vars(self).pop("version", 1) == 1:
+            vars(self)["ids"] = _as_padding(jnp.asarray(self.ids), self.num_segments)
 
 
 jax.export.register_pytree_node_serialization(
@@ -158,11 +188,80 @@ def _refuse(name: str, argument: str, host: np.ndarray, bad: np.ndarray, fault: 
         )
 
 
+def _as_padding(ids: jax.Array, length: Any) -> jax.Array:
+    """Lowers each id that is too large to `length`, which keeps their order."""
+    if isinstance(length, int) and length >= jnp.iinfo(ids.dtype).max:
+        return ids
+    ids = ids if isinstance(length, int) else _widened(ids)
+    return jnp.minimum(ids, jnp.asarray(length, ids.dtype))
+
+
+def _widened(integers: jax.Array) -> jax.Array:
+    return integers.astype(np.int32) if integers.dtype.itemsize < 4 else integers
+
+
+@staged(1, 2, 3)
+def _after_mode(ids: jax.Array, name: str, form: forms.Form, options: Options) -> jax.Array:
+    """Ids that mean under the default mode what these mean under `options`."""
+    indices, indexing = canonical.address(name, "segment_ids", ids, form, options)
+    if indexing.check:  # where it cannot raise, a bad id stays bad for each use to find
+        ids = ids if options.pads else _widened(ids)
+        guard = Guard([indices], (form.sizes,), ids.shape, indexing)
+        return guard.result("values", ids, extreme(ids.dtype, highest=True))
+    if indexing.mode == "drop":
+        return _as_padding(ids, *form.sizes)
+    return resolve(indices, form.sizes, indexing)[0][..., 0]
+
+
+@staged(3, 4)
+def _with_offsets_checked(
+    ids: jax.Array, offsets: jax.Array, steps: jax.Array | None, name: str, argument: str
+) -> jax.Array:
+    """Where the check cannot raise, it makes the first id a bad one."""
+    offsets = unsharded(_widened(offsets), [0])
+    if argument == "lengths":
+        arguments = "the running sum of lengths", "lengths"
+        remedy = "No length may be negative, and their sum must not pass total."
+    else:
+        arguments = "offsets", "the difference of neighbouring offsets"
+        remedy = "Offsets must not be negative, decrease or pass total."
+    if steps is None:
+        steps = jnp.diff(offsets, prepend=np.zeros(1, offsets.dtype))
+    indexing = _FLAT.replace(check=Check(name, arguments, remedy=remedy))
+    sizes = ((ids.shape[0] + 1,),) * 2
+    guard = Guard([offsets[:, None], steps[:, None]], sizes, offsets.shape, indexing)
+    return guard.result("table", ids, extreme(ids.dtype, highest=True))
+
+
+def order_of(segments: Any) -> Array | None:
+    """The `order` of `Segments`, if it has one of the right type. A batch has no one order."""
+    order = segments.order if isinstance(segments, Segments) else None
+    if not isinstance(order, jax.Array | np.ndarray) or order.dtype not in (np.int32, np.int64):
+        return None
+    return order if order.shape == (math.prod(np.shape(segments.ids)),) else None
+
+
+def verified(order: jax.Array, ids: jax.Array, length: Any) -> tuple[jax.Array, jax.Array]:
+    """A permutation and the flat `ids` in it: `order` if that sorts them, and else the identity.
+
+    It does if the pairs of segment and place rise strictly, since no place can then come twice.
+    """
+    moved = _primitives.gather(ids, order[:, None], _FLAT, order.shape)
+    keys = _sort_keys(moved, length)
+    rises = (keys[:-1] < keys[1:]) | ((keys[:-1] == keys[1:]) & (order[:-1] < order[1:]))
+    sorts = rises.all() & apply_mode(order[:, None], order.shape, _FLAT)[1].all()
+    places = jnp.arange(order.shape[0], dtype=order.dtype)
+    return jnp.where(sorts, order, places), jnp.where(sorts, moved, ids)
+
+
+def _sort_keys(ids: jax.Array, length: Any) -> jax.Array:
+    coordinates, in_range = apply_mode(ids[:, None], (length,), _FLAT)
+    return jnp.where(in_range, coordinates[:, 0].astype(position_dtype(length + 1)), length)
+
+
 @staged(1)
 def _sort(ids: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
-    coordinates, in_range = apply_mode(flatten(ids, 0, ids.ndim)[:, None], (length,), _FLAT)
-    keys = jnp.where(in_range, coordinates[:, 0].astype(position_dtype(length + 1)), length)
-    unused = np.int32(0)
+    keys, unused = _sort_keys(flatten(ids, 0, ids.ndim), length), np.int32(0)
     (order,) = StableOrder()(
         full((length + 1,), unused), full(keys.shape, unused), keys[:, None], _FLAT
     )

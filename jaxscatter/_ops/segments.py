@@ -4,16 +4,14 @@ from typing import Any, Unpack
 
 import jax
 import numpy as np
-from jax import lax
+from jax.typing import DTypeLike
 
 from jaxscatter._ops import statistics
 from jaxscatter._ops.forms import as_real
 from jaxscatter._ops.grouping import parse_segments
-from jaxscatter._ops.options import ExecutionOptions, Mode, ResultOptions
+from jaxscatter._ops.options import ExecutionOptions, ResultOptions, SegmentMode
 from jaxscatter._ops.prepared import Segments
 from jaxscatter._ops.values import Input
-
-SegmentMode = Mode | lax.GatherScatterMode | None
 
 
 class SegmentOptions(ResultOptions, total=False):
@@ -32,27 +30,30 @@ def segment_sum(
     *,
     axis: int = 0,
     fill_value: Input | None = None,
+    dtype: DTypeLike | None = None,
     **options: Unpack[ExecutionOptions],
 ) -> jax.Array:
     """Adds up the entries of `data` that share a segment id.
 
     Args:
-      data: the array to reduce.
+      data: the array to reduce. It may broadcast against the ids, as in `jax.ops`.
       segment_ids: integers that match the axes of `data` from `axis` on. Those axes become one of
-        length `num_segments`. An id outside `[0, num_segments)` is padding, and has no effect on
-        any value or derivative. `Segments` are accepted too.
+        length `num_segments`. An id that is negative or equals `num_segments` is padding, and has
+        no effect on any value or derivative. `Segments` are accepted too.
       num_segments: by default one more than the largest id. Traced ids need it, unless they come
         as `Segments`.
       indices_are_sorted, unique_indices: promises. See `help(jaxscatter)`.
-      bucket_size: accepted as in `jax.ops`. It has no effect, since long sums are always widened.
-      mode: what an id out of range does. By default "drop".
+      bucket_size: accepted as in `jax.ops`. It has no effect, since long sums are always accurate.
+      mode: what an id out of range does. By default any but padding is an error. "drop" ignores
+        them all, and "strict" refuses padding too.
       out_sharding: the sharding of the result, on a mesh with explicit axes.
       axis: the first axis that `segment_ids` covers.
       fill_value: the result for an empty segment. By default 0.
+      dtype: what to cast `data` to first, as in `jnp.sum`.
       **options: `deterministic` and `implementation`. See `help(jaxscatter)`.
 
     Returns:
-      An array with the dtype of `data`.
+      An array with the dtype of `data`, except that bools are counted.
 
     Examples:
       >>> js.segment_sum([1.0, 2.0, 4.0, 8.0], [0, 0, 2, -1], 3)
@@ -60,7 +61,7 @@ def segment_sum(
     """
     arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
     keywords = {**options, "mode": mode, "out_sharding": out_sharding}
-    return statistics.SUM(*arguments, keywords, fill_value)
+    return statistics.SUM(*arguments, keywords, fill_value, cast_to=dtype)
 
 
 def segment_prod(
@@ -75,6 +76,7 @@ def segment_prod(
     *,
     axis: int = 0,
     fill_value: Input | None = None,
+    dtype: DTypeLike | None = None,
     **options: Unpack[ExecutionOptions],
 ) -> jax.Array:
     """The product of each segment, or 1 if it is empty.
@@ -87,7 +89,7 @@ def segment_prod(
     """
     arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
     keywords = {**options, "mode": mode, "out_sharding": out_sharding}
-    return statistics.PROD(*arguments, keywords, fill_value)
+    return statistics.PROD(*arguments, keywords, fill_value, cast_to=dtype)
 
 
 def segment_min(
@@ -224,13 +226,14 @@ def segment_argmin(
     fill_value: Input | None = None,
     **options: Unpack[SegmentOptions],
 ) -> jax.Array:
-    """The position along `axis` of each segment's first minimum, or -1 if it is empty.
+    """The position along `axis` of each segment's first minimum.
 
+    An empty segment gives the dtype's most negative integer, which no gather takes for a position.
     With ids of several axes, positions count in row-major order. See `segment_sum` for the rest.
 
     Examples:
       >>> js.segment_argmin([3.0, 1.0, 1.0, 2.0], [0, 0, 0, 2])
-      Array([ 1, -1,  3], dtype=int32)
+      Array([          1, -2147483648,           3], dtype=int32)
     """
     arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
     return statistics.ARGMIN(*arguments, options, fill_value)
@@ -250,7 +253,7 @@ def segment_argmax(
     """The position along `axis` of each segment's first maximum, as in `segment_argmin`.
 
     Examples:
-      >>> js.segment_argmax([3.0, 1.0, 3.0, 2.0], [0, 0, 0, 2])
+      >>> js.segment_argmax([3.0, 1.0, 3.0, 2.0], [0, 0, 0, 2], fill_value=-1)
       Array([ 0, -1,  3], dtype=int32)
     """
     arguments = (data, segment_ids, num_segments, indices_are_sorted, unique_indices, axis)
@@ -335,7 +338,6 @@ def segment_count(
     """
     ids, length, checked = parse_segments("segment_count", segment_ids, num_segments, options)
     ids = ids if ids.ndim else ids[None]
-    prepared = segment_ids if isinstance(segment_ids, Segments) and segment_ids.ids.ndim else ids
     unused = ids if isinstance(ids, jax.Array) else np.empty(ids.shape, bool)
     promises = checked.indices_are_sorted, checked.unique_indices
-    return statistics.COUNT(unused, prepared, length, *promises, 0, dict(options))
+    return statistics.COUNT(unused, ids, length, *promises, 0, dict(options))

@@ -3,17 +3,19 @@
 import dataclasses
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxscatter._dtypes import arithmetic_dtype, exact_quotient, extreme, float_dtype, kind, widen
+from jaxscatter._dtypes import arithmetic_dtype, extreme, float_dtype, kind, widen
 from jaxscatter._layout import Layout, Side
 from jaxscatter._meshes import sharded_like
 from jaxscatter._ops.canonical import reduction_for
 from jaxscatter._ops.grouping import Differentiated, Grouping, Pair, Statistic
+from jaxscatter._ops.spread import Spread
 from jaxscatter._primitives import gather
 from jaxscatter._primitives.definitions import full
 from jaxscatter._primitives.shortcuts import FirstWinner
@@ -31,73 +33,29 @@ def _index_dtype(_: np.dtype) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.int64)
 
 
+def _sum_dtype(dtype: np.dtype) -> np.dtype:
+    return _index_dtype(dtype) if kind(dtype) == "bool" else dtype
+
+
 def _as_float(data: jax.Array) -> jax.Array:
     return data.astype(float_dtype(data.dtype))
-
-
-def _mean(grouping: Grouping, data: jax.Array) -> jax.Array:
-    return grouping.reduce(_as_float(data), MEAN)
 
 
 def _first_winner(grouping: Grouping, data: jax.Array, *, reduction: Reduction) -> jax.Array:
     row = reduction_for(grouping.name, reduction, data.dtype)
     start = full(grouping.layout.table, row.identity(data.dtype))
-    return FirstWinner(row)(start, lax.stop_gradient(data), grouping.ids, grouping.indexing)[0]
+    (first,) = FirstWinner(row)(start, lax.stop_gradient(data), grouping.ids, grouping.indexing)
+    # A gather would take -1 for the last entry.
+    first = first.astype(_index_dtype(first.dtype))
+    return jnp.where(first < 0, extreme(first.dtype, highest=False), first)
 
 
-def _squared_deviation(x: jax.Array, pivot: jax.Array, offset: jax.Array) -> jax.Array:
-    deviation = (x - pivot) - offset
-    return deviation * deviation
-
-
-def _scaled_deviation(x: jax.Array, pivot: jax.Array, offset: jax.Array, t: jax.Array) -> jax.Array:
-    return 2 * ((x - pivot) - offset) * t
-
-
-@dataclasses.dataclass(frozen=True)
-class _SumOfSquares(Differentiated):
-    def results(self, layout: Layout, dtype: np.dtype) -> Sequence[tuple[Side, np.dtype]]:
-        return (("table", arithmetic_dtype(dtype)),)
-
-    def value(self, grouping: Grouping, data: jax.Array) -> jax.Array:
-        return _squares_and_centre(grouping, data)[0]
-
-    def with_tangent(self, grouping: Grouping, data: jax.Array, tangent: jax.Array) -> Pair:
-        # Deviations add up to 0, so the mean's own tangent drops out, and two passes with it.
-        squares, centred = _squares_and_centre(grouping, data)
-        arguments: Sided = (*centred, ("values", tangent))
-        return squares, grouping.reduce_term(_scaled_deviation, *arguments, dtype=squares.dtype)
-
-
-def _squares_and_centre(grouping: Grouping, data: jax.Array) -> tuple[jax.Array, Sided]:
-    """Holds the mean as a rough estimate plus its error, so that nothing cancels."""
-    dtype = arithmetic_dtype(data.dtype)
-    counts = jnp.maximum(grouping.count(), 1).astype(dtype)
-    share = full(grouping.layout.table, 1 / counts)  # scaling first keeps the sum finite
-    constant = lax.stop_gradient(data)
-    pivot = grouping.reduce_term(lax.mul, ("values", constant), ("table", share), dtype=dtype)
-    pivoted: Sided = (("values", data), ("table", pivot))
-    offset = exact_quotient(grouping.reduce_term(lax.sub, *pivoted, dtype=dtype), counts)
-    centred: Sided = (*pivoted, ("table", offset))
-    return grouping.reduce_term(_squared_deviation, *centred, dtype=dtype), centred
-
-
-def _variance(grouping: Grouping, data: jax.Array, ddof: float) -> jax.Array:
-    if kind(data.dtype) == "complex":
-        return _variance(grouping, data.real, ddof) + _variance(grouping, data.imag, ddof)
+def _spread(grouping: Grouping, data: jax.Array, ddof: float, *, root: bool) -> jax.Array:
     if kind(data.dtype) == "integer" and data.dtype.itemsize >= 4:
         # Floats cannot hold large integers, but unsigned distances from the least one are exact.
         least = gather(grouping.reduce(data, MIN), grouping.ids, grouping.indexing, data.shape)
         data = (data - sharded_like(jax.typeof(data), least)).astype(f"u{data.dtype.itemsize}")
-    squares = _SumOfSquares.of(grouping, _as_float(data))
-    freedom = grouping.count().astype(squares.dtype) - ddof
-    return jnp.where(freedom > 0, squares / jnp.where(freedom > 0, freedom, 1), 0)
-
-
-def _deviation(grouping: Grouping, data: jax.Array, ddof: float) -> jax.Array:
-    variance = _variance(grouping, data, ddof)
-    flat = variance == 0  # where the root's slope is infinite
-    return jnp.where(flat, 0, jnp.sqrt(jnp.where(flat, 1, variance)))
+    return Spread(grouping.name, ddof, root).of(grouping, _as_float(data))
 
 
 @jax.custom_jvp
@@ -145,7 +103,7 @@ def _log_softmax(grouping: Grouping, data: jax.Array) -> jax.Array:
 
 
 def _softmax(grouping: Grouping, data: jax.Array) -> jax.Array:
-    return _Probabilities.of(grouping, _as_float(data))
+    return _Probabilities(grouping.name).of(grouping, _as_float(data))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,7 +120,6 @@ class _Probabilities(Differentiated):
         # In terms of the result, which spares a pass and every exponential.
         p = self.of(grouping, widen(data))
         tangent = sharded_like(jax.typeof(p), widen(tangent))
-        grouping = dataclasses.replace(grouping, strict=False)
         mean = grouping.reduce_term(lax.mul, ("values", p), ("values", tangent), dtype=p.dtype)
         shared = grouping.map_term(
             lax.mul, ("values", p), ("table", -mean), dtype=p.dtype, padding=0
@@ -172,13 +129,19 @@ class _Probabilities(Differentiated):
         return p.astype(data.dtype), (own + shared).astype(data.dtype)
 
 
-SUM = Statistic("segment_sum", Grouping.add)
-PROD = Statistic("segment_prod", partial(Grouping.reduce, reduction=MUL))
-MINIMUM = Statistic("segment_min", partial(Grouping.reduce, reduction=MIN), _REAL)
-MAXIMUM = Statistic("segment_max", partial(Grouping.reduce, reduction=MAX), _REAL)
-AVERAGE = Statistic("segment_mean", _mean, dtype=float_dtype)
-VAR = Statistic("segment_var", _variance, dtype=_real_dtype)
-STD = Statistic("segment_std", _deviation, dtype=_real_dtype)
+def _one_scatter(name: str, reduction: Reduction, **fields: Any) -> Statistic:
+    return Statistic(
+        name, partial(Grouping.reduce, reduction=reduction), is_one_scatter=True, **fields
+    )
+
+
+SUM = Statistic("segment_sum", Grouping.add, dtype=_sum_dtype, is_one_scatter=True)
+PROD = _one_scatter("segment_prod", MUL)
+MINIMUM = _one_scatter("segment_min", MIN, kinds=_REAL)
+MAXIMUM = _one_scatter("segment_max", MAX, kinds=_REAL)
+AVERAGE = _one_scatter("segment_mean", MEAN, dtype=float_dtype)
+VAR = Statistic("segment_var", partial(_spread, root=False), dtype=_real_dtype)
+STD = Statistic("segment_std", partial(_spread, root=True), dtype=_real_dtype)
 COUNT = Statistic("segment_count", lambda grouping, _: grouping.count(), dtype=_index_dtype)
 ARGMIN = Statistic("segment_argmin", partial(_first_winner, reduction=MIN), _REAL, _index_dtype)
 ARGMAX = Statistic("segment_argmax", partial(_first_winner, reduction=MAX), _REAL, _index_dtype)

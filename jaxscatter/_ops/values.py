@@ -15,6 +15,19 @@ from jaxscatter._meshes import as_spec, sharded_like, splits
 Array = jax.Array | np.ndarray
 Input = jax.typing.ArrayLike | Sequence[Any]
 
+_AS_PADDING = "To make them padding, pass x.astype(int).filled(-1)."
+_WAYS_TO_UNMASK = {
+    "segment_ids": _AS_PADDING,
+    "sources": _AS_PADDING,
+    "indices": f'{_AS_PADDING[:-1]} with mode="drop" and wrap_negative_indices=False.',
+    "updates": 'To skip them, pass x.filled(0) with their indices out of range and mode="drop".',
+    "weights": "To skip those edges, pass x.filled(0) and set their segment ids to -1.",
+    "segment data": (
+        "To leave them out, pass data.filled(0) with the ids np.where(data.mask, -1, ids). Where "
+        "the mask differs between columns, jax.vmap over the columns."
+    ),
+}
+
 
 def is_traced(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer)
@@ -40,6 +53,8 @@ def from_python(name: str, argument: str, x: Any) -> Array:
     """
     if isinstance(x, jax.Array):
         return x
+    if not isinstance(x, np.ndarray | np.generic | int | float) or np.ma.isMaskedArray(x):
+        _refuse_ambiguous(name, argument, x)
     try:
         array = np.asarray(x)
     except TypeError as error:  # tracers and PRNG keys have no NumPy form
@@ -54,6 +69,33 @@ def from_python(name: str, argument: str, x: Any) -> Array:
         exact = np.asarray(x, object)
         array = exact if holds_integers(exact) else array
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def _refuse_ambiguous(name: str, argument: str, x: Any) -> None:
+    """NumPy would drop a mask, and stack a tuple of arrays along a new first axis."""
+    if isinstance(x, tuple) and any(getattr(item, "ndim", 0) for item in x):
+        remedy = (
+            "If each holds one coordinate, give scatter_nd or gather_nd the array "
+            "jnp.stack(jnp.broadcast_arrays(*indices), axis=-1)."
+            if argument == "indices"
+            else "To treat each on its own, use jax.tree.map. For one array, use jnp.stack."
+        )
+        raise TypeError(f"{name}: {argument} is a tuple of arrays, which is ambiguous. {remedy}")
+    if _has_masked_entry(x):
+        remedy = _WAYS_TO_UNMASK.get(argument, "Replace them with x.filled(value).")
+        if argument == "data" and name.startswith("segment_"):
+            remedy = _WAYS_TO_UNMASK["segment data"]
+        raise TypeError(
+            f"{name}: {argument} has masked entries, and JAX would drop the mask. {remedy}"
+        )
+
+
+def _has_masked_entry(x: Any) -> bool:
+    if not isinstance(x, list | tuple):
+        return np.ma.isMaskedArray(x) and np.ma.is_masked(x)
+    # Comparing types first keeps a long list of numbers cheap.
+    nested = any(issubclass(each, list | tuple | np.ma.MaskedArray) for each in set(map(type, x)))
+    return nested and any(map(_has_masked_entry, x))
 
 
 def holds_integers(array: Array) -> bool:
@@ -84,7 +126,9 @@ def as_dtype(name: str, argument: str, x: Any, dtype: Any) -> Array:
     if source not in KINDS or target not in KINDS or KINDS.index(source) > KINDS.index(target):
         raise TypeError(
             f"{name}: {argument} of dtype {array.dtype} cannot be cast to {dtype} without losing "
-            f"information. Cast {argument} or data with .astype() first."
+            f"information. Cast data to {array.dtype} first."
+            if source in KINDS and target in KINDS
+            else f"{name}: {argument} has dtype {array.dtype}, but must be {dtype} as data is."
         )
 
     weak = _is_python(x) or getattr(x, "weak_type", False)
@@ -93,7 +137,8 @@ def as_dtype(name: str, argument: str, x: Any, dtype: Any) -> Array:
         if own.min < room.min or own.max > room.max:
             raise TypeError(
                 f"{name}: {argument} has dtype {array.dtype}, which {dtype} cannot hold. "
-                f"Cast {argument} or data with .astype() first."
+                f"Cast data to a dtype that holds both, or {argument} to {dtype} if all its values "
+                "fit in that."
             )
     by_value = weak and (array.size == 1 or target == "integer")
     if is_traced(array) or (isinstance(array, jax.Array) and not by_value):

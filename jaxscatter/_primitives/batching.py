@@ -1,5 +1,6 @@
 """The batching rule. A batch becomes one more axis of the same call."""
 
+import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from jax.interpreters import batching
 
 from jaxscatter._layout import Side
 from jaxscatter._primitives.definitions import bind, fused_p, gather_p, scatter_p
+from jaxscatter._primitives.guards import guard_p
 from jaxscatter._primitives.shapes import split
 from jaxscatter._primitives.shortcuts import shortcut_p
 
@@ -31,7 +33,13 @@ def _batch(
 
     sided, indices = split(list(zip(arguments, dims, strict=True)), fixed_sides or params["sides"])
     indexing = params["indexing"]
-    reads = primitive is not shortcut_p and params.get("reduction") is None
+    if indexing.check and any(dim is not None for _, dim in indices):
+        indexing = indexing.replace(check=dataclasses.replace(indexing.check, batched=True))
+    guards_table = primitive is guard_p and sided[0][0] != "values"
+    if primitive is guard_p:
+        reads = guards_table and not params["active"]
+    else:
+        reads = primitive is not shortcut_p and params.get("reduction") is None
     shares_tables = reads and all(dim is None for side, (_, dim) in sided if side != "values")
     if shares_tables:
         # The batch is just more reads, so the table and its cotangent are never copied.
@@ -49,10 +57,12 @@ def _batch(
     arrays += [lax.expand_dims(x, [axis]) if dim is None else place(x, dim) for x, dim in indices]
     if "shape" in params:
         params["shape"] = (*params["shape"][:axis], axis_data.size, *params["shape"][axis:])
-    return along(bind(primitive, *arrays, **{**params, "indexing": indexing}), axis)
+    result = bind(primitive, *arrays, **{**params, "indexing": indexing})
+    return along(result, None if guards_table and shares_tables else axis)
 
 
 batching.fancy_primitive_batchers[gather_p] = partial(_batch, gather_p, ("table",))
 batching.fancy_primitive_batchers[scatter_p] = partial(_batch, scatter_p, ("table", "values"))
 batching.fancy_primitive_batchers[fused_p] = partial(_batch, fused_p, None)
+batching.fancy_primitive_batchers[guard_p] = partial(_batch, guard_p, None)
 batching.fancy_primitive_batchers[shortcut_p] = partial(_batch, shortcut_p, None)

@@ -1,4 +1,7 @@
-"""The primitives and the functions that bind them. Indices are always the last arguments."""
+"""The primitives and the functions that bind them. Indices are always the last arguments.
+
+With `Indexing.check`, each behaves as if it stood between the guards of `guards`.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -65,17 +68,14 @@ def scatter(
     reduction: Reduction,
     *,
     include_self: bool = True,
-    mark: bool = False,
 ) -> jax.Array:
     """Folds `updates` into `table`. An index out of range is dropped.
 
     Args:
       include_self: if false, the caller has put the reduction's identity wherever an update lands,
         and that value takes no part in a mean's count or in a tie.
-      mark: puts the fill value at position 0 of each lane that drops an update. Derivatives
-        ignore the mark.
     """
-    params = {"reduction": reduction, "include_self": include_self, "mark": mark}
+    params = {"reduction": reduction, "include_self": include_self}
     return bind(scatter_p, table, updates, indices, indexing=indexing, **params)
 
 
@@ -94,7 +94,7 @@ def fused(
 
     With a `reduction`, the results are scattered into a table of its identity. Without one they
     are returned, with `fill` or zero where an index is out of range. This is a gather, a map and a
-    scatter with no temporary between them.
+    scatter with no temporary between them. A mean counts the values whose indices are all in range.
 
     In a call with a source, values may have size 1 along a last lane axis. Such an argument is
     repeated, and such a result is the sum.

@@ -4,7 +4,7 @@ Tangents and cotangents must have exactly their primal's sharding.
 """
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from jax.interpreters import ad
 
 from jaxscatter._dtypes import arithmetic_dtype, is_inexact, position_dtype, widen
 from jaxscatter._layout import Indexing, Layout, Shape, Side
-from jaxscatter._meshes import indices_like, sharded_like, splits
+from jaxscatter._meshes import indices_like, sharded_like, spans_devices, splits
 from jaxscatter._primitives.definitions import (
     fused,
     fused_p,
@@ -24,7 +24,14 @@ from jaxscatter._primitives.definitions import (
     scatter,
     scatter_p,
 )
-from jaxscatter._primitives.duplicates import count, read_by_winners
+from jaxscatter._primitives.duplicates import (
+    count,
+    count_edges,
+    on_touched_positions,
+    read_by_winners,
+    touches_little,
+)
+from jaxscatter._primitives.guards import Guard, checked_apart
 from jaxscatter._primitives.product import product_tangent
 from jaxscatter._primitives.shapes import fused_layout, result_side, split
 from jaxscatter._primitives.shortcuts import ExtremeAndTies
@@ -79,30 +86,54 @@ def _scatter_jvp(
     indexing: Indexing,
     reduction: Reduction,
     include_self: bool,
-    mark: bool,
 ) -> Pair:
     table, updates, indices = primals
     table_dot, updates_dot = map(_nonzero, tangents[:2])
-    varies = is_inexact(table.dtype) and (table_dot is not None or updates_dot is not None)
-    if varies and reduction in (MIN, MAX) and 0 not in updates.shape:
-        extreme = ExtremeAndTies(reduction, include_self, mark)
-        return _shared_among_ties(extreme, primals, table_dot, updates_dot, indexing)
-    result = scatter(
-        table, updates, indices, indexing, reduction, include_self=include_self, mark=mark
-    )
-    if not varies:
+    layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
+    guard = Guard.of([indices], layout, indexing)
+
+    def fold(table: Any, updates: Any, indices: jax.Array, indexing: Indexing) -> jax.Array:
+        return scatter(table, updates, indices, indexing, reduction, include_self=include_self)
+
+    if not is_inexact(table.dtype) or (table_dot is None and updates_dot is None):
+        result = fold(table, updates, indices, indexing)
         return result, _zero_tangent(result)
 
-    if 0 in updates.shape or (updates_dot is None and reduction in (ADD, SUB)):
-        tangent = ad.instantiate_zeros(tangents[0])
-    elif reduction is MUL:
-        tangent = product_tangent(table, updates, indices, table_dot, updates_dot, indexing)
-    else:
-        table_dot, updates_dot = map(ad.instantiate_zeros, tangents[:2])
-        tangent = scatter(
-            table_dot, updates_dot, indices, indexing, reduction, include_self=include_self
+    if layout.is_empty or (updates_dot is None and reduction in (ADD, SUB)):
+        result, unchanged = (
+            fold(table, updates, indices, indexing),
+            ad.instantiate_zeros(tangents[0]),
         )
+        tangent = checked_apart(lambda x: x, guard, "table", ("table", unchanged))
+    elif reduction in (UPDATE, ADD, SUB) or (
+        reduction is MEAN and not _compacts(primals, layout, indexing)
+    ):
+        result = fold(table, updates, indices, indexing)
+        table_dot, updates_dot = map(ad.instantiate_zeros, tangents[:2])
+        tangent = fold(table_dot, updates_dot, indices, indexing)
+    else:
+        unchecked = indexing.unchecked()
+        table_dot = guard.argument("table", table_dot)
+        updates_dot = guard.argument("values", updates_dot)
+        table, updates = guard.argument("table", table), guard.argument("values", updates)
+        if _compacts(primals, layout, indexing):
+            compact = partial(on_touched_positions, fold, indices=indices, indexing=unchecked)
+            dots = zip((table_dot, updates_dot), tangents, strict=False)
+            varied = tuple(ad.instantiate_zeros(zero) if x is None else x for x, zero in dots)
+            result, tangent = jax.jvp(compact, (table, updates), varied)
+        elif reduction is MUL:
+            result = fold(table, updates, indices, unchecked)
+            tangent = product_tangent(table, updates, indices, table_dot, updates_dot, unchecked)
+        else:
+            extreme, arrays = ExtremeAndTies(reduction, include_self), (table, updates, indices)
+            result, tangent = _shared_among_ties(extreme, arrays, table_dot, updates_dot, unchecked)
+        result, tangent = (guard.result("table", x) for x in (result, tangent))
     return result, sharded_like(jax.typeof(result), tangent)
+
+
+def _compacts(primals: Sequence[jax.Array], layout: Layout, indexing: Indexing) -> bool:
+    """Whether to differentiate on the touched positions, so that no residual is a whole table."""
+    return touches_little(layout, indexing) and not spans_devices(primals)
 
 
 def _share(tangent: jax.Array, ties: jax.Array) -> jax.Array:
@@ -152,7 +183,6 @@ def _scatter_transpose(
     indexing: Indexing,
     reduction: Reduction,
     include_self: bool,
-    mark: bool,
 ) -> list[Any]:
     if reduction in (MUL, MIN, MAX):
         raise TypeError(f"A scatter with reduction '{reduction}' is not linear: use jax.vjp.")
@@ -163,23 +193,24 @@ def _scatter_transpose(
     if reduction is MEAN:
         if not is_inexact(cotangent.dtype):
             raise TypeError("A scatter that takes the mean of integers rounds, so is not linear.")
-        counts = jnp.maximum(count(indices, layout, indexing, cotangent) + int(include_self), 1)
-        wide = widen(cotangent)
-        cotangent = (wide / counts.astype(wide.dtype)).astype(cotangent.dtype)
+        counts = count(indices, layout, indexing, cotangent) + int(include_self)
+        cotangent = _share(widen(cotangent), counts).astype(cotangent.dtype)
 
+    guard = Guard.of([indices], layout, indexing)
     of_table = of_updates = None
     if ad.is_undefined_primal(table):
-        of_table = cotangent
         if reduction is UPDATE:
-            of_table = scatter(
-                cotangent, _zeros(_aval(updates), cotangent.dtype), indices, indexing, UPDATE
-            )
+            zeros = _zeros(_aval(updates), cotangent.dtype)
+            of_table = scatter(cotangent, zeros, indices, indexing, UPDATE)
+        else:
+            of_table = checked_apart(lambda x: x, guard, "table", ("table", cotangent))
         of_table = sharded_like(table.aval, of_table)
     if ad.is_undefined_primal(updates):
         if any(splits(updates.aval)):  # so that each device reads only its own part
             indices = indices_like(updates.aval, indices)
         if reduction is UPDATE:
-            values = read_by_winners(cotangent, indices, layout, indexing)
+            read = partial(read_by_winners, indices=indices, layout=layout, indexing=indexing)
+            values = checked_apart(read, guard, "values", ("table", cotangent))
         else:
             values = gather(cotangent, indices, indexing, layout.values)
         of_updates = sharded_like(updates.aval, -values if reduction is SUB else values)
@@ -194,17 +225,22 @@ def _fused_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: 
         return result, _zero_tangent(result)
     dtype = arithmetic_dtype(result.dtype) if len(slots) > 1 else result.dtype  # to round once
 
-    def total(payload: Term, extra: Sided, dtype: np.dtype) -> jax.Array:
-        arguments, where = [*sided, *extra], (indices, params["indexing"], result.shape, dtype)
+    def total(payload: Term, extra: Sided, dtype: np.dtype, indexing: Indexing) -> jax.Array:
+        arguments, where = [*sided, *extra], (indices, indexing, result.shape, dtype)
         if reduction in (MIN, MAX):
             payload = AmongWinners(term, len(sided), payload)
             arguments.insert(0, ("table", lax.stop_gradient(result)))
-        return fused(payload, arguments, *where, reduction=reduction and ADD)
+        linear = ADD if reduction in (MIN, MAX) else reduction
+        return fused(payload, arguments, *where, reduction=linear)
 
-    parts = [total(Derivative(term, n), [(sided[n][0], tangents[n])], dtype) for n in slots]
+    indexing = params["indexing"]
+    parts = (
+        total(Derivative(term, n), [(sided[n][0], tangents[n])], dtype, indexing) for n in slots
+    )
     tangent = reduce(jnp.add, parts)
     if reduction in (MIN, MAX):
-        ties = total(one, [], position_dtype(fused_layout(primals, **params).updates))
+        counted_in = position_dtype(fused_layout(primals, **params).updates)
+        ties = total(one, [], counted_in, indexing.unchecked())
         tangent /= jnp.maximum(ties, 1).astype(dtype)
     return result, sharded_like(jax.typeof(result), tangent.astype(result.dtype))
 
@@ -227,6 +263,12 @@ def _fused_transpose(
         raise TypeError("This segment operation is not linear: use jax.vjp.")
     aval = arguments[slot].aval
     sided, indices = split(arguments, sides)
+    if reduction is MEAN:
+        avals = list(map(_aval, arguments))
+        layout = fused_layout(
+            avals, indexing=indexing, sides=sides, shape=cotangent.shape, reduction=reduction
+        )
+        cotangent = _share(widen(cotangent), count_edges(indices, layout, indexing, cotangent))
     sided[slot] = (result_side(reduction), cotangent)
     if sides[slot] == "source":  # the edges turn around
         sided = [(_OPPOSITE[side], x) for side, x in sided]

@@ -1,9 +1,9 @@
-"""Which updates land on the same position."""
+"""Which updates land on the same position. Nothing here checks the range of an index."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import jax
@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxscatter._dtypes import INT32_MAX, default_fill, position_dtype
+from jaxscatter._dtypes import INT32_MAX, position_dtype
 from jaxscatter._layout import Indexing, Layout, Side
-from jaxscatter._meshes import sharded_like, splits, with_result_type
-from jaxscatter._positions import apply_mode, keep, ordinals, resolve
+from jaxscatter._meshes import sharded_like, spans_devices, splits, with_result_type
+from jaxscatter._positions import apply_mode, ascend, keep, ordinals, resolve
 from jaxscatter._primitives.definitions import full, fused, gather, scatter
 from jaxscatter._primitives.shortcuts import Shortcut
 from jaxscatter._reductions import ADD, MAX, UPDATE
@@ -22,6 +22,8 @@ from jaxscatter._terms import Sided, if_winner
 
 # Sorting one index costs about as much as filling this many table entries.
 SORT_COST = 256
+_PASSES_TO_COMPACT = 8  # over the updates, to reduce them apart from the table
+_MOST_COMPARED = 32  # updates, up to which comparing every pair is faster than sorting
 
 
 def _constant(layout: Layout, value: np.ndarray, table: jax.Array | None) -> jax.Array:
@@ -35,8 +37,21 @@ def count(
     """How many updates each position receives. Broadcasts against `table`, and is split alike."""
     layout, dtype = layout.per_index(), position_dtype(layout.updates)
     zeros = _constant(layout, np.zeros((), dtype), table)
-    counts = scatter(zeros, full(layout.values, np.ones((), dtype)), indices, indexing, ADD)
+    ones = full(layout.values, np.ones((), dtype))
+    counts = scatter(zeros, ones, indices, indexing.unchecked(), ADD)
     return counts if table is None else sharded_like(jax.typeof(table), counts)
+
+
+def count_edges(
+    indices: Sequence[jax.Array], layout: Layout, indexing: Indexing, table: jax.Array
+) -> jax.Array:
+    """Like `count`, but leaves out each value whose source, if it has one, is out of range."""
+    if len(indices) == 1:
+        return count(indices[0], layout, indexing, table)
+    ids, _ = resolve(indices[0], layout.sizes, indexing)
+    ids = keep(apply_mode(indices[1], layout.middle(layout.source), indexing)[1], ids)
+    layout = dataclasses.replace(layout, indices=ids.shape[:-1], source=())
+    return count(ids, layout, indexing.resolved(unique=indexing.unique), table)
 
 
 def last_at_each_position(
@@ -45,27 +60,8 @@ def last_at_each_position(
     """The ordinal of the last update at each position, or -1, in the manner of `count`."""
     layout = layout.per_index()
     own = full(layout.values, ordinals(layout))
-    return scatter(_constant(layout, np.array(-1, own.dtype), table), own, indices, indexing, MAX)
-
-
-def mark_by_scatter(
-    table: jax.Array, indices: jax.Array, layout: Layout, indexing: Indexing
-) -> jax.Array:
-    """`_positions.mark_lost` for any target. To slice it, XLA would gather a sharded table, and
-    copy any table on a GPU.
-    """
-    if layout.is_empty:
-        return table
-    kept = apply_mode(indices, layout.sizes, indexing)[1].all(tuple(layout.update_axes))
-    origin = jnp.zeros((1,) * kept.ndim + (len(layout.sizes),), np.int32)
-    lanes, indexing = layout.with_middle(layout.values, ()), indexing.resolved(unique=True)
-    # Read rather than made, so that `jax_debug_nans` meets no NaN unless an update is lost.
-    zeros = full(layout.with_middle(layout.values, (1,)), np.zeros((), table.dtype))
-    fill = gather(
-        zeros, keep(kept, origin[..., :1]), indexing, lanes, default_fill(table.dtype).tobytes()
-    )
-    marked = scatter(table, fill, keep(~kept, origin), indexing, UPDATE)
-    return sharded_like(jax.typeof(table), marked)
+    none = _constant(layout, np.array(-1, own.dtype), table)
+    return scatter(none, own, indices, indexing.unchecked(), MAX)
 
 
 def last_writer(
@@ -75,7 +71,7 @@ def last_writer(
 
     The cost follows the number of updates, however large the table is.
     """
-    layout = layout.per_index()
+    layout, indexing = layout.per_index(), indexing.unchecked()
     own = full(layout.values, ordinals(layout))
     if indexing.unique or layout.updates == 1 or layout.is_empty:
         return jnp.where(apply_mode(indices, layout.sizes, indexing)[1], own, -1)
@@ -83,12 +79,53 @@ def last_writer(
         last = last_at_each_position(indices, layout, indexing, table)
         return gather(last, indices, indexing, layout.values, np.array(-1, own.dtype).tobytes())
 
+    axis, flat = layout.outer, layout.with_middle(layout.values, (layout.updates,))
+
+    def by_comparing(indices: jax.Array) -> jax.Array:
+        coordinates, _ = resolve(indices, layout.sizes, indexing)
+        listed = full((*layout.values, len(layout.sizes)), coordinates).reshape((*flat, -1))
+        same = (lax.expand_dims(listed, [axis]) == lax.expand_dims(listed, [axis + 1])).all(-1)
+        last = jnp.where(same, lax.broadcasted_iota(own.dtype, same.shape, axis), -1).max(axis)
+        return jnp.where(listed[..., 0] >= 0, last, -1).reshape(layout.values)
+
     def by_sorting(indices: jax.Array) -> jax.Array:
         runs = Runs.of(indices, layout, indexing.for_xla_to_partition())
-        last = runs.scan(lax.max, runs.order, np.zeros((), own.dtype), reverse=True)
+        # Number the runs, and find the greatest ordinal in a table of those.
+        numbers = jnp.cumsum(runs.starts, axis, own.dtype)[..., None] - 1
+        by_run = runs.indexing.resolved()
+        last = scatter(jnp.zeros_like(runs.order), runs.order, numbers, by_run, MAX)
+        last = gather(last, numbers, by_run, runs.order.shape)
         return runs.unsort(jnp.where(runs.in_range, last, -1)).reshape(layout.values)
 
-    return with_result_type(jax.typeof(indices[..., 0]), by_sorting)(indices)
+    find = by_comparing if layout.updates <= _MOST_COMPARED else by_sorting
+    return with_result_type(jax.typeof(indices[..., 0]), find)(indices)
+
+
+def touches_little(layout: Layout, indexing: Indexing) -> bool:
+    """Whether a pass over the whole table would cost more than finding the duplicates."""
+    if not layout.is_static:
+        return False
+    per_index, may_collide = layout.per_index(), not (indexing.unique or layout.updates == 1)
+    duplicates = min(math.prod(per_index.table), SORT_COST * math.prod(per_index.values))
+    compacting = _PASSES_TO_COMPACT * math.prod(layout.values) + duplicates * may_collide
+    return math.prod(layout.table) > compacting
+
+
+def on_touched_positions(
+    fold: Callable[[jax.Array, jax.Array, jax.Array, Indexing], jax.Array],
+    table: jax.Array,
+    updates: jax.Array,
+    indices: jax.Array,
+    indexing: Indexing,
+) -> jax.Array:
+    """Runs the scatter `fold` in a table with a slot for each update, and writes the slots back."""
+    layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
+    slots = last_writer(indices, layout, indexing)[..., None]
+    by_slot = indexing.resolved(unique=indexing.unique)
+    old = gather(table, indices, indexing, layout.values)
+    old = old.reshape(layout.with_middle(layout.values, (layout.updates,)))
+    new = gather(fold(old, updates, slots, by_slot), slots, by_slot, layout.values)
+    return scatter(table, new, indices, indexing, UPDATE)
 
 
 def _sorts(indices: jax.Array, layout: Layout) -> bool:
@@ -109,6 +146,7 @@ def read_by_winners(
     table: jax.Array, indices: jax.Array, layout: Layout, indexing: Indexing
 ) -> jax.Array:
     """A gather in which every value that a later one overwrites reads zero."""
+    indexing = indexing.unchecked()
     if (
         layout.per_index() != layout
         or indexing.unique
@@ -146,8 +184,12 @@ class Runs:
         flat = layout.with_middle(layout.indices, (layout.updates,))
         keys = [full(shape, key).reshape(flat) for key in jnp.unstack(coordinates, axis=-1)]
         order = lax.broadcasted_iota(position_dtype(layout.updates), flat, axis)
-        if indexing.order != "ascending":
+        one_list = len(keys) == 1 and math.prod(layout.indices) == math.prod(flat) == flat[axis]
+        if indexing.order == "any" or not one_list or spans_devices(indices):
             keys, order = _sorted(keys, order, layout)
+        else:
+            kept, sort = lambda *pair: pair, partial(_sorted, layout=layout)
+            keys, order = lax.cond(ascend(indices.ravel(), *layout.sizes), kept, sort, keys, order)
         return cls(layout, indexing.resolved(unique=True), order, jnp.stack(keys, -1))
 
     def with_sorted(self, coordinates: jax.Array) -> "Runs":

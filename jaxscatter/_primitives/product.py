@@ -7,6 +7,7 @@ exponent apart, so a slope overflows or underflows only if its true value does.
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxscatter._dtypes import arithmetic_dtype, kind, widen
+from jaxscatter._dtypes import arithmetic_dtype, kind, widen, with_bit_casts
 from jaxscatter._layout import Indexing, Layout, Side
 from jaxscatter._primitives.definitions import full, gather, scatter
 from jaxscatter._primitives.duplicates import Runs
@@ -34,19 +35,43 @@ class Scaled(NamedTuple):
 def _power_of_two(exponent: jax.Array, dtype: np.dtype) -> jax.Array:
     """Exactly `2**exponent`, held to the range of normal numbers."""
     info = jnp.finfo(dtype)
-    biased = jnp.clip(exponent, info.minexp, info.maxexp - 1) + (info.maxexp - 1)
-    bits = biased.astype(f"int{info.bits}") << info.nmant
-    return lax.bitcast_convert_type(bits, info.dtype).astype(dtype)
+
+    def from_bits(exponent: jax.Array) -> jax.Array:
+        biased = jnp.clip(exponent, info.minexp, info.maxexp - 1) + (info.maxexp - 1)
+        bits = biased.astype(f"int{info.bits}") << info.nmant
+        return lax.bitcast_convert_type(bits, info.dtype)
+
+    from_table = partial(power_of_two_from_table, dtype=info.dtype)
+    return with_bit_casts(info.dtype, from_bits, from_table, exponent).astype(dtype)
+
+
+def power_of_two_from_table(exponent: jax.Array, dtype: np.dtype) -> jax.Array:
+    """For platforms with no bit casts. Their `pow` need not be exact."""
+    info = jnp.finfo(dtype)
+    powers = jnp.asarray(np.ldexp(np.ones((), dtype), np.arange(info.minexp, info.maxexp)))
+    places = (exponent - info.minexp).reshape(*exponent.shape, 1)
+    return gather(powers, places, Indexing(0, 0, "clip"), exponent.shape)
 
 
 def _exponent(size: jax.Array) -> jax.Array:
     """The binary exponent, held where its negative is normal too. 0 for zero, infinity and NaN."""
+    return with_bit_casts(size.dtype, _exponent_from_bits, exponent_from_logarithm, size)
+
+
+def _exponent_from_bits(size: jax.Array) -> jax.Array:
     info = jnp.finfo(size.dtype)
     infinite = 2 * info.maxexp - 1
     bits = lax.bitcast_convert_type(size, f"int{info.bits}")
     biased = (bits >> info.nmant).astype(np.int32) & infinite
     exponent = jnp.clip(biased - (info.maxexp - 1), info.minexp, -info.minexp)
     return jnp.where((biased != infinite) & (size != 0), exponent, 0)
+
+
+def exponent_from_logarithm(size: jax.Array) -> jax.Array:
+    """Rounding can make this differ by one, which only moves a factor of 2 into the mantissa."""
+    least = jnp.finfo(size.dtype).minexp
+    exponent = jnp.floor(jnp.log(abs(size)) * (1 / np.log(2)).item())
+    return jnp.where(jnp.isfinite(exponent), jnp.clip(exponent, least, -least), 0).astype(np.int32)
 
 
 def split(x: jax.Array) -> Scaled:

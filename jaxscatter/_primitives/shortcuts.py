@@ -29,7 +29,7 @@ _SIDES: tuple[Side, ...] = ("table", "values")
 
 
 class Shortcut(abc.ABC):
-    """A function of a scatter's arguments."""
+    """A function of a scatter's arguments. It never checks their range."""
 
     @abc.abstractmethod
     def results(self, layout: Layout, dtype: np.dtype) -> Sequence[tuple[Side, np.dtype]]:
@@ -57,7 +57,7 @@ class Shortcut(abc.ABC):
     def __call__(
         self, table: jax.Array, updates: jax.Array, indices: jax.Array, indexing: Indexing
     ) -> list[jax.Array]:
-        params = {"shortcut": self, "indexing": indexing, "sides": _SIDES}
+        params = {"shortcut": self, "indexing": indexing.unchecked(), "sides": _SIDES}
         return bind(shortcut_p, table, updates, indices, **params)
 
 
@@ -67,7 +67,6 @@ class ExtremeAndTies(Shortcut):
 
     reduction: Reduction
     include_self: bool
-    mark: bool
 
     def results(self, layout: Layout, dtype: np.dtype) -> Sequence[tuple[Side, np.dtype]]:
         return ("table", dtype), ("table", position_dtype(layout.updates))
@@ -75,8 +74,8 @@ class ExtremeAndTies(Shortcut):
     def extreme(
         self, table: jax.Array, updates: jax.Array, indices: jax.Array, indexing: Indexing
     ) -> jax.Array:
-        options = {"include_self": self.include_self, "mark": self.mark}
-        return scatter(table, updates, indices, indexing, self.reduction, **options)
+        keeps_old = self.include_self
+        return scatter(table, updates, indices, indexing, self.reduction, include_self=keeps_old)
 
     def compose(
         self, table: jax.Array, updates: jax.Array, indices: jax.Array, indexing: Indexing

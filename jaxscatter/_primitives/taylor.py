@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import jet
-from jax.extend.core import Primitive, primitives
+from jax.extend.core import Primitive
 
 from jaxscatter._dtypes import is_inexact
 from jaxscatter._primitives.definitions import fused_p, gather_p, scatter_p
+from jaxscatter._primitives.guards import guard_p
 from jaxscatter._primitives.shortcuts import shortcut_p
 from jaxscatter._reductions import MUL
 
@@ -29,7 +30,7 @@ def _coefficients(
     point = [primals[slot] for slot in varied]
     terms = [[series[slot][n] for slot in varied] for n in range(order)]
     result = apply(*point)
-    if primitive in (gather_p, scatter_p) and params.get("reduction") is not MUL:
+    if primitive in (gather_p, scatter_p, guard_p) and params.get("reduction") is not MUL:
         # Linear, or for a minimum or maximum linear in the winners.
         outputs = [jax.jvp(apply, point, term)[1] for term in terms]
     else:
@@ -60,6 +61,5 @@ def _along_curve(function: Any, point: Sequence[Any], terms: Sequence[Sequence[A
     return outputs
 
 
-# The mean of `gather_reduce` divides through a linear solve, which has no rule in JAX.
-for _primitive in (gather_p, scatter_p, fused_p, shortcut_p, primitives.linear_solve_p):
-    jet.jet_rules.setdefault(_primitive, partial(_coefficients, _primitive))
+for _primitive in (gather_p, scatter_p, fused_p, shortcut_p, guard_p):
+    jet.jet_rules[_primitive] = partial(_coefficients, _primitive)

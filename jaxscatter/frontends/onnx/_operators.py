@@ -15,7 +15,6 @@ import numpy as np
 from jax import lax
 from onnx import TensorProto
 
-from jaxscatter._dtypes import default_fill
 from jaxscatter._layout import Indexing, Layout, Shape
 from jaxscatter._positions import apply_mode
 from jaxscatter._primitives.definitions import full
@@ -92,19 +91,14 @@ def scatter(
     return table.reshape(layout.table)
 
 
-def mark_lost(
-    table: jax.Array, indices: jax.Array, layout: Layout, indexing: Indexing
-) -> jax.Array:
-    """`_positions.mark_lost` as a selection, so that the call still has one scatter node."""
-    if layout.is_empty or not may_drop(indexing):
-        return table
-    in_range = apply_mode(indices, layout.sizes, indexing)[1]
-    lost, first = ~in_range.all(tuple(layout.update_axes)), (1,) * len(layout.sizes)
+def mark_table(table: jax.Array, bad: jax.Array, layout: Layout, mark: np.ndarray) -> jax.Array:
+    """Marks position 0 by a selection, so that the call still has one scatter node."""
+    lost, first = bad.any(tuple(layout.update_axes)), (1,) * len(layout.sizes)
     lost = lost.reshape(layout.with_middle(layout.indices, first))
     lost = full(layout.with_middle(layout.values, first), lost)
     pads = jnp.array([*(0,) * table.ndim, *map(operator.sub, table.shape, lost.shape)], np.int64)
     lost = node("Pad", lost, pads, shape=table.shape, dtype=lost.dtype)
-    return where(lost, default_fill(table.dtype), table)
+    return where(lost, mark, table)
 
 
 def _coordinates(

@@ -12,29 +12,57 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Primitive
 
-from jaxscatter._dtypes import arithmetic_dtype, decode_fill, is_inexact, position_dtype
-from jaxscatter._layout import Indexing, Layout, Shape
-from jaxscatter._lowering import rewrites, unfused
+from jaxscatter._dtypes import (
+    arithmetic_dtype,
+    decode_fill,
+    default_fill,
+    is_inexact,
+    position_dtype,
+)
+from jaxscatter._layout import Indexing, Layout, Shape, Side
+from jaxscatter._lowering import means, rewrites, strict, unfused
 from jaxscatter._lowering.scatters import Scatter
 from jaxscatter._lowering.target import Target
 from jaxscatter._positions import resolve
 from jaxscatter._primitives.definitions import full, fused_p, gather_p, scatter_p
 from jaxscatter._primitives.duplicates import StableOrder
+from jaxscatter._primitives.guards import Guard, guard_p
 from jaxscatter._primitives.product import Slopes
-from jaxscatter._primitives.shapes import fused_layout
+from jaxscatter._primitives.shapes import fused_layout, result_side
 from jaxscatter._primitives.shortcuts import Shortcut, shortcut_p
-from jaxscatter._reductions import MAX, MIN, SUB, UPDATE, Reduction
+from jaxscatter._reductions import MAX, MEAN, MIN, SUB, UPDATE, Reduction
 from jaxscatter.frontends.onnx import _operators as operators
 from jaxscatter.frontends.onnx._nodes import stable_order, where
 
 # ONNX leaves open which of two overwrites wins.
-_ONNX = Target(native=False, ordered=False, reason="it is exported to ONNX")
+_ONNX = Target(native=False, ordered=False, reason="it is exported to ONNX", plain_graph=True)
 _EXPORTED_DTYPES = (
     "bool",
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     *("bfloat16", "float16", "float32", "float64"),
 )
 _resolve = jax.jit(resolve, static_argnums=(1, 2))
+
+
+def _guard(
+    x: jax.Array,
+    *indices: jax.Array,
+    sides: tuple[Side],
+    active: bool,
+    mark: bytes | None,
+    sizes: tuple[Shape, ...],
+    shape: Shape,
+    indexing: Indexing,
+    **_: Any,
+) -> jax.Array:
+    if not active or 0 in x.shape + shape:
+        return x
+    bad = strict.are_bad(Guard(indices, sizes, shape, indexing))
+    scalar = default_fill(x.dtype) if mark is None else decode_fill(mark, x.dtype)
+    if sides == ("values",):
+        return where(bad, scalar, x)
+    layout = Layout(indexing.outer, indexing.inner, x.shape, shape, bad.shape)
+    return operators.mark_table(x, bad, layout, scalar)
 
 
 def _gather(
@@ -47,6 +75,10 @@ def _gather(
     **_: Any,
 ) -> jax.Array:
     layout = Layout.of(indexing, table.shape, shape, indices.shape)
+    indexing, fill = strict.marked_by_fill(indexing, fill, table.dtype, can_raise=False)
+    if indexing.check:
+        params = {"indexing": indexing, "shape": shape, "fill": fill}
+        return strict.apart(gather_p, layout, "values", table, indices, **params)
     scalar = decode_fill(fill, table.dtype)
     if layout.is_empty:
         return full(shape, scalar)
@@ -61,15 +93,16 @@ def _scatter(
     indexing: Indexing,
     reduction: Reduction,
     include_self: bool,
-    mark: bool,
     **_: Any,
 ) -> jax.Array:
     layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
     if layout.is_empty:
         return table
     call = Scatter(layout, indexing, reduction, table.dtype, _ONNX, include_self)
-    table = (rewrites.choose(call) or _plain_scatter)(call, table, updates, indices)
-    return operators.mark_lost(table, indices, layout, indexing) if mark else table
+    if indexing.check:
+        params = {"indexing": indexing, "reduction": reduction, "include_self": include_self}
+        return strict.apart(scatter_p, layout, "table", table, updates, indices, **params)
+    return (rewrites.choose(call) or _plain_scatter)(call, table, updates, indices)
 
 
 def _plain_scatter(
@@ -98,10 +131,14 @@ def _plain_scatter(
 
 def _fused(*arrays: jax.Array, **params: Any) -> jax.Array:
     layout, reduction = fused_layout(arrays, **params), params["reduction"] or UPDATE
-    wide = Scatter(layout, params["indexing"], reduction, params["dtype"], _ONNX).accumulator
+    call = Scatter(layout, params["indexing"], reduction, params["dtype"], _ONNX)
     names = ("indexing", "term", "sides", "shape", "dtype", "reduction", "fill")
     known = {name: params[name] for name in names}
-    return unfused.compose(*arrays, layout=layout, wide=wide, **known)
+    if call.indexing.check:
+        return strict.apart(fused_p, layout, result_side(known["reduction"]), *arrays, **known)
+    if reduction is MEAN:
+        return means.of_fused(call, *arrays, **known)
+    return unfused.compose(*arrays, layout=layout, wide=call.accumulator, **known)
 
 
 def _shortcut(
@@ -130,6 +167,7 @@ RULES: dict[Primitive, Callable[..., Any]] = {
     scatter_p: _scatter,
     fused_p: _fused,
     shortcut_p: _shortcut,
+    guard_p: _guard,
 }
 
 
@@ -144,7 +182,7 @@ def rule_for(eqn: JaxprEqn, constant_indices: np.ndarray | None) -> Callable[...
                 "handle the real and imaginary parts of complex data apart."
             )
     # How a node runs, and in what order it adds, is the runtime's choice.
-    indexing = eqn.params["indexing"].replace(deterministic=False, implementation=None)
+    indexing = eqn.params["indexing"].replace(deterministic=False, implementation=None, order="any")
     if constant_indices is not None and eqn.primitive in (gather_p, scatter_p):
         values = eqn.params["shape"] if eqn.primitive is gather_p else avals[1].shape
         layout = Layout.of(indexing, avals[0].shape, values, avals[-1].shape)
@@ -163,4 +201,4 @@ def _with_proven_promises(indices: np.ndarray, layout: Layout, indexing: Indexin
     positions = positions.reshape(layout.with_middle(layout.indices, (-1,)))
     distinct = np.diff(np.sort(positions, layout.outer), axis=layout.outer).all()
     unique = positions.shape[layout.outer] == layout.updates and bool(distinct)
-    return indexing.replace(in_bounds=True, unique=unique)
+    return indexing.replace(in_bounds=True, unique=unique, check=None)

@@ -13,10 +13,9 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxscatter._dtypes import exact_quotient
-from jaxscatter._layout import Indexing, Shape
-from jaxscatter._ops import indices, messages
-from jaxscatter._primitives import duplicates, gather, product
+from jaxscatter._layout import Shape
+from jaxscatter._ops import indices
+from jaxscatter._primitives import duplicates, product
 from jaxscatter.frontends.onnx._nodes import selected_as
 
 # While it traces, jax2onnx swaps much of `jax.numpy` for versions that differ in corners: its
@@ -53,21 +52,6 @@ def _divmod(x: jax.Array, divisor: Any) -> tuple[jax.Array, jax.Array]:
     return quotient, x - quotient * divisor
 
 
-def _power_of_two(exponent: jax.Array, dtype: np.dtype) -> jax.Array:
-    """Reads a table, because Pow need not be exact."""
-    info = jnp.finfo(dtype)
-    powers = jnp.asarray(np.ldexp(np.ones((), dtype), np.arange(info.minexp, info.maxexp)))
-    places = (exponent - info.minexp).reshape(*exponent.shape, 1)
-    return gather(powers, places, Indexing(0, 0, "clip"), exponent.shape)
-
-
-def _exponent(size: jax.Array) -> jax.Array:
-    """Rounding can make this differ by one, which only moves a factor of 2 into the mantissa."""
-    least = jnp.finfo(size.dtype).minexp
-    exponent = jnp.floor(jnp.log(abs(size)) * (1 / np.log(2)).item())
-    return jnp.where(jnp.isfinite(exponent), jnp.clip(exponent, least, -least), 0).astype(np.int32)
-
-
 def _doubling_scan(combine: Callable[[Any, Any], Any], items: Any, reverse: bool, axis: int) -> Any:
     """`lax.associative_scan` in steps that each combine every item with one twice as far back."""
     length = jax.tree.leaves(items)[0].shape[axis]
@@ -95,9 +79,8 @@ def stand_ins() -> list[tuple[ModuleType, str, Any]]:
         *((module, "jnp", _JNP) for module in ours if getattr(module, "jnp", None) is jax.numpy),
         (duplicates, "lax", _LAX),  # JAX's scan pads between elements
         (indices, "report_to_checkify", lambda *_: None),  # does nothing outside `checkify` anyway
-        (messages, "_divided", exact_quotient),  # a linear solve
-        (product, "_power_of_two", _power_of_two),  # bit casts, which need opset 26
-        (product, "_exponent", _exponent),
+        (product, "_power_of_two", product.power_of_two_from_table),  # bit casts need opset 26
+        (product, "_exponent", product.exponent_from_logarithm),
     ]
 
 

@@ -1,0 +1,103 @@
+"""Means, as sums and counts. No mean that the dtype can hold is lost to an overflowing sum."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxscatter._dtypes import exact_quotient
+from jaxscatter._lowering import gates
+from jaxscatter._lowering.scatters import Scatter
+from jaxscatter._meshes import sharded_like
+from jaxscatter._primitives import fused, scatter
+from jaxscatter._primitives.definitions import fused_p
+from jaxscatter._primitives.duplicates import count, count_edges
+from jaxscatter._reductions import ADD
+from jaxscatter._terms import Term, identity
+
+_HEADROOM = 2.0**32  # more than there can be terms
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shrunk:
+    term: Term
+
+    def __call__(self, *arguments: jax.Array) -> jax.Array:
+        x = self.term(*arguments)
+        return x * np.array(1 / _HEADROOM, x.dtype)
+
+
+def of_scatter(
+    call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array
+) -> jax.Array:
+    wide, indexing = call.accumulator, call.indexing
+    total = call.replace(reduction=ADD).bind(table.astype(wide), updates.astype(wide), indices)
+    counts = count(indices, call.layout, indexing, table) + int(call.include_self)
+
+    def shrunk() -> jax.Array:
+        where = ([indices], indexing, table.shape, wide)
+        new = fused(_Shrunk(identity), [("values", updates)], *where, reduction=ADD)
+        new = sharded_like(jax.typeof(total), new)
+        return new + table.astype(wide) * (1 / _HEADROOM) if call.include_self else new
+
+    return _divided(call, total, counts, shrunk)
+
+
+def of_fused(call: Scatter, *arrays: jax.Array, **params: Any) -> jax.Array:
+    def total(term: Term) -> jax.Array:
+        changes = {"term": term, "reduction": ADD, "dtype": call.accumulator}
+        return fused_p.bind(*arrays, **params | changes)
+
+    plain = total(params["term"])
+    counts = count_edges(arrays[len(params["sides"]) :], call.layout, call.indexing, plain)
+    return _divided(call, plain, counts, lambda: total(_Shrunk(params["term"])))
+
+
+def _divided(
+    call: Scatter, total: jax.Array, counts: jax.Array, shrunk: Callable[[], jax.Array]
+) -> jax.Array:
+    """Where `total` is not finite, the terms are added again at a scale that cannot overflow."""
+
+    def overflowed(mean: jax.Array) -> jax.Array:
+        return ~jnp.isfinite(mean) & (counts > 1)
+
+    def again(mean: jax.Array) -> jax.Array:
+        return jnp.where(overflowed(mean), _grown(exact_quotient(shrunk(), counts)), mean)
+
+    mean = jnp.where(counts > 1, exact_quotient(total, counts), total)
+    if call.total_may_overflow(total.dtype):
+        always = call.target.plain_graph
+        mean = again(mean) if always else gates.when(overflowed(mean).any(), again, mean)
+    return mean.astype(call.dtype)
+
+
+def _grown(mean: jax.Array) -> jax.Array:
+    """Rounding must not take the mean of finite values past the largest of all."""
+    if jnp.iscomplexobj(mean):
+        return jax.lax.complex(_grown(mean.real), _grown(mean.imag))
+    largest = jnp.finfo(mean.dtype).max
+    return jnp.where(jnp.isfinite(mean), jnp.clip(mean * _HEADROOM, -largest, largest), mean)
+
+
+def of_integers(
+    call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array
+) -> jax.Array:
+    counts = count(indices, call.layout, call.indexing, table) + int(call.include_self)
+    wide = np.dtype(np.int64 if jnp.issubdtype(call.dtype, np.signedinteger) else np.uint64)
+
+    def divided_sum(part: Callable[[jax.Array], jax.Array]) -> tuple[jax.Array, jax.Array]:
+        parts = part(table.astype(wide)), part(updates.astype(wide))
+        total = scatter(*parts, indices, call.indexing, ADD)
+        return jnp.divmod(total, jnp.maximum(counts, 1).astype(total.dtype))
+
+    if call.dtype.itemsize < 8:
+        return divided_sum(lambda x: x)[0].astype(call.dtype)
+    # Long division on the sums of the two 32-bit halves, neither of which can overflow.
+    high, high_rest = divided_sum(lambda x: jnp.right_shift(x, 32))
+    low, low_rest = divided_sum(lambda x: (x & 0xFFFFFFFF).astype(np.uint64))
+    rest = (high_rest.astype(np.uint64) << 32) + low_rest
+    low += rest // jnp.maximum(counts, 1).astype(np.uint64)
+    return high * 2**32 + low.astype(wide)

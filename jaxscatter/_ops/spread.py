@@ -1,0 +1,159 @@
+"""The variance and the deviation of segments, whatever the size of their values and of their mean.
+
+Each segment is scaled by a power of two, so that its squares neither overflow nor underflow. Its
+deviations are then taken from the *centre*, the float that is nearest to its mean, and the *rest*
+of the mean is allowed for afterwards. Equal values are their own centre, so they give exactly 0.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxscatter._dtypes import arithmetic_dtype, exact_quotient, kind
+from jaxscatter._layout import Layout, Side
+from jaxscatter._ops.grouping import Differentiated, Grouping, Pair
+from jaxscatter._primitives.definitions import full
+from jaxscatter._reductions import MAX
+from jaxscatter._terms import Sided, Term
+
+
+def _magnitude(x: jax.Array) -> jax.Array:
+    return lax.max(x, -x)
+
+
+def _distance(x: jax.Array, scale: jax.Array, point: jax.Array) -> jax.Array:
+    return x * scale - point
+
+
+def _squared_distance(x: jax.Array, scale: jax.Array, point: jax.Array) -> jax.Array:
+    distance = _distance(x, scale, point)
+    return distance * distance
+
+
+def _weighted_deviation(
+    x: jax.Array,
+    scale: jax.Array,
+    centre: jax.Array,
+    rest: jax.Array,
+    weight: jax.Array,
+    tangent: jax.Array,
+) -> jax.Array:
+    return (_distance(x, scale, centre) - rest) * weight * tangent
+
+
+def _step(dtype: np.dtype) -> float:
+    """The factor between neighbouring scales: 2**56 in float32."""
+    return 2.0 ** (jnp.finfo(dtype).maxexp * 7 // 16)
+
+
+def _scale_and_unit(peak: jax.Array) -> Pair:
+    """A power of two that brings a float32 `peak` between 2**-16 and 2**40, and its reciprocal.
+
+    The squares of such values add up without overflow, and that of their last bit is normal.
+    """
+    step, least = _step(peak.dtype), 2.0 ** -(jnp.finfo(peak.dtype).maxexp // 8)
+    scale = unit = jnp.ones_like(peak)
+    for factor, applies in (
+        (1 / step, peak > least * step),
+        (1 / step**2, peak > least * step**2),
+        (step, (peak > 0) & (peak < least)),
+        (step**2, (peak > 0) & (peak < least / step)),
+    ):
+        scale, unit = jnp.where(applies, factor, scale), jnp.where(applies, 1 / factor, unit)
+    return scale, unit
+
+
+class _Moments(NamedTuple):
+    """Of real data. `variance` counts in `unit`, and `centred` starts `_weighted_deviation`."""
+
+    variance: jax.Array
+    unit: jax.Array
+    centred: Sided
+
+    @classmethod
+    def of(cls, grouping: Grouping, data: jax.Array, counts: jax.Array) -> "_Moments":
+        dtype = counts.dtype
+        constant: tuple[Side, jax.Array] = ("values", lax.stop_gradient(data))
+
+        def mean(term: Term, *arguments: tuple[Side, jax.Array]) -> jax.Array:
+            return exact_quotient(grouping.reduce_term(term, *arguments, dtype=dtype), counts)
+
+        peak = grouping.reduce_term(_magnitude, constant, dtype=dtype, reduction=MAX)
+        scale, unit = _scale_and_unit(peak)
+        scaled: Sided = (("values", data), ("table", scale))
+        estimate = mean(lax.mul, constant, ("table", scale))
+        error = mean(_distance, *scaled, ("table", estimate))
+        centre = lax.stop_gradient(estimate + error)
+        rest = (estimate - centre) + error
+        square = mean(_squared_distance, *scaled, ("table", centre))
+        # No distance but 0 is below the spacing of floats, which bounds the mean of them all.
+        info = jnp.finfo(dtype)
+        bound = square / jnp.maximum(abs(centre) * (info.eps / 4), info.tiny)
+        rest += lax.stop_gradient(jnp.clip(rest, -bound, bound) - rest)
+        return cls(square - rest * rest, unit, (*scaled, ("table", centre), ("table", rest)))
+
+
+def _parts(x: jax.Array) -> Sequence[jax.Array]:
+    return (x.real, x.imag) if kind(x.dtype) == "complex" else (x,)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread(Differentiated):
+    """The variance, or its `root`. It is 0 where a segment has no more than `ddof` entries."""
+
+    ddof: float
+    root: bool
+
+    def results(self, layout: Layout, dtype: np.dtype) -> Sequence[tuple[Side, np.dtype]]:
+        return (("table", arithmetic_dtype(jnp.finfo(dtype).dtype)),)
+
+    def value(self, grouping: Grouping, data: jax.Array) -> jax.Array:
+        return self._with_slopes(grouping, data)[0]
+
+    def with_tangent(self, grouping: Grouping, data: jax.Array, tangent: jax.Array) -> Pair:
+        # Deviations add up to 0, so the mean's own tangent drops out.
+        value, slopes = self._with_slopes(grouping, data)
+        tangents = (
+            grouping.reduce_term(_weighted_deviation, *slope, ("values", part), dtype=value.dtype)
+            for slope, part in zip(slopes, _parts(tangent), strict=True)
+        )
+        return value, reduce(jnp.add, tangents)
+
+    def _with_slopes(self, grouping: Grouping, data: jax.Array) -> tuple[jax.Array, list[Sided]]:
+        """The value, and for each part of `data` the leading arguments of `_weighted_deviation`."""
+        ((_, dtype),) = self.results(grouping.layout, data.dtype)
+        counts = grouping.count().astype(dtype)
+        is_free = counts > self.ddof
+        share = jnp.where(is_free, 1 / jnp.where(is_free, counts - self.ddof, 1), 0)
+        parts = [_Moments.of(grouping, part, jnp.maximum(counts, 1)) for part in _parts(data)]
+        variances = [jnp.where(is_free, part.variance, 0) * (counts * share) for part in parts]
+        if self.root:
+            value, weights = _root(variances, [part.unit for part in parts])
+        else:
+            pairs = zip(variances, parts, strict=True)
+            value = reduce(jnp.add, (variance * x.unit * x.unit for variance, x in pairs))
+            weights = [2 * part.unit for part in parts]
+        return value, [
+            [*part.centred, ("table", full(grouping.layout.table, weight * share))]
+            for part, weight in zip(parts, weights, strict=True)
+        ]
+
+
+def _root(
+    variances: Sequence[jax.Array], units: Sequence[jax.Array]
+) -> tuple[jax.Array, list[jax.Array]]:
+    """The deviation, and its slope along half of each variance in that variance's own unit."""
+    step = _step(units[0].dtype)
+    varying = (jnp.where(v > 0, own, 1 / step**2) for v, own in zip(variances, units, strict=True))
+    unit = reduce(jnp.maximum, varying)
+    ratios = [jnp.minimum(own / unit, step) for own in units]
+    total = reduce(jnp.add, (v * r * r for v, r in zip(variances, ratios, strict=True)))
+    flat = total == 0  # where the root's slope is infinite
+    root = jnp.sqrt(jnp.where(flat, 1, total))
+    return jnp.where(flat, 0, root * unit), [jnp.where(flat, 0, ratio / root) for ratio in ratios]
