@@ -40,9 +40,10 @@ def are_bad(indices: jax.Array, sizes: Shape, indexing: Indexing) -> jax.Array:
 def complaint(check: Check, argument: str, wraps: bool, size: int) -> tuple[str, str]:
     """The error message for a bad index, as the text before that index and the text after it."""
     before = f"{check.function}: {argument} holds "
+    ends = f"[{-size * wraps}, {size - 1}]"
     if check.remedy:
-        return before, f", which is outside the valid range [0, {size - 1}]. {check.remedy}"
-    valid = f"The valid range is [{-size * wraps}, {size - 1}]" if size else "No index is valid"
+        return before, f", which is outside the valid range {ends}. {check.remedy}"
+    valid = f"The valid range is {ends}" if size else "No index is valid"
     if check.pads:
         valid += f", and padding is a negative number or {size}"
         remedy = 'To ignore larger ones too, pass mode="drop".'

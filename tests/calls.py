@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxscatter as js
+from jaxscatter._lowering import target
 
 SIZES = {"b": 2, "n": 12, "e": 40, "f": 6, "1": 1}
 
@@ -29,12 +30,17 @@ class Call:
         return self.floats + self.indices
 
     def arguments(self, padded=False, **sizes):
-        """Values tie often, and their products are exact."""
+        """Values tie often, and their products are exact. `padded` adds padding and bad indices."""
         random, sizes = np.random.default_rng(0), SIZES | sizes
         shapes = {axes: [sizes[axis] for axis in axes] for axes in self.axes}
         floats = [random.choice([1, -1, 2, 0.5, -0.5], shapes[axes]) for axes in self.floats]
         ends = [random.integers(0, sizes["n"] + 2 * padded, shapes[axes]) for axes in self.indices]
         return [*map(np.float32, floats), *map(np.int32, ends)]
+
+    def marked(self, *arguments, **options):
+        """`with_gradients` on one device, which marks a bad index as several devices do."""
+        with target.without_raising():
+            return jax.device_get(jax.jit(partial(self.with_gradients, **options))(*arguments))
 
     def with_gradients(self, *arguments, function=None, **options):
         count, function = len(self.floats), partial(function or self.function, **options)

@@ -7,11 +7,10 @@ from functools import cached_property, partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import jaxscatter as js
 from tests import reference
-from tests.support import ON_GPU, REDUCTIONS, assert_close, assert_trees_close
+from tests.support import ON_GPU, REDUCTIONS, assert_close, assert_refused, assert_trees_close
 
 FORMS = ("elements", "slices", "nd")
 MODES = ("strict", "drop", "fill", "clip", "wrap", "checkify", "promise_in_bounds")
@@ -197,8 +196,7 @@ class Problem:
             raises = place is tuple and not ON_GPU and self._is_refused(whole[1])
             for implementation, run in compiled.items():
                 if raises:
-                    with pytest.raises(jax.errors.JaxRuntimeError, match="out of range"):
-                        jax.block_until_ready(run(*arguments))
+                    assert_refused(run, *arguments)
                     continue
                 actual = np.asarray(run(*arguments))
                 assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)

@@ -9,6 +9,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -42,6 +43,12 @@ def assert_close(actual, expected, tolerance=None, message=""):
 
 def assert_trees_close(actual, expected, tolerance=None):
     jax.tree.map(lambda a, b: assert_close(a, b, tolerance), actual, expected)
+
+
+def assert_refused(function, *arguments, match="out of range"):
+    """For an error in a running program. JAX's fast path makes it a ValueError."""
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"OUT_OF_RANGE: .*{match}"):
+        jax.block_until_ready(function(*arguments))
 
 
 def lowered_text(function, *arguments, platform="cpu"):

@@ -61,7 +61,7 @@ def test_one_artifact_runs_without_the_package(tmp_path):
         assert "custom_call @jaxscatter" not in exported.mlir_module()
         arguments = call.arguments(padded=True, e=19)
         jobs.append((bytes(exported.serialize(vjp_order=1)), len(call.floats), *arguments))
-        expected.append(jax.jit(call.with_gradients)(*arguments))
+        expected.append(call.marked(*arguments))
     (path := tmp_path / "jobs").write_bytes(pickle.dumps(jobs))
     output_of(start_python("-c", _WITHOUT_US, str(path)))
     assert_trees_close(pickle.loads(path.read_bytes()), expected, 1e-5)

@@ -12,6 +12,7 @@ from absl.testing import parameterized
 
 import jaxscatter as js
 from jaxscatter._lowering import gpu, keys, ordered
+from jaxscatter._primitives import duplicates
 from tests import reference
 from tests.calls import CALLS
 from tests.problems import DTYPES, FORMS, Edges, Problem
@@ -88,8 +89,7 @@ class PropertyTest(parameterized.TestCase):
     def test_ties(self, name):
         call = CALLS[name]
         results = [
-            jax.jit(partial(call.with_gradients, implementation=x))(*call.arguments(padded=True))
-            for x in ("gpu", "xla")
+            call.marked(*call.arguments(padded=True), implementation=x) for x in ("gpu", "xla")
         ]
         assert_trees_close(*results)
 
@@ -137,7 +137,14 @@ class DeterministicTest(parameterized.TestCase):
         assert_trees_close(jax.jit(both)(x, segments), (reference.segments("sum", x, ids, 7), real))
         # The gradient of `gather_reduce` groups by source, which nothing has prepared.
         text = lowered_text(both if call == "sum" else total, x, segments, platform="cuda")
-        self.assertNotIn("stablehlo.sort", text)
+        # A sort remains for ids that turn out not to be in order, in a branch of its own.
+        self.assertEqual(text.count('"stablehlo.sort"'), text.count('"stablehlo.case"'))
+        with mock.patch.object(
+            duplicates, "_sorted", lambda keys, order, layout: (keys, 0 * order)
+        ):
+            jax.clear_caches()
+            assert_close(total(x, segments), reference.segments("sum", x, ids, 7))
+        jax.clear_caches()
 
     @parameterized.parameters(
         "gather_slices",

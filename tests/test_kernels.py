@@ -36,6 +36,13 @@ def added(data, indices, updates):
     return total
 
 
+def _work(plan):
+    """Ranks a call's main plan first, and of two such the one that runs on ascending ids."""
+    indexed = [nest for nest in plan.nests if nest.addressing.indices]
+    values = max((math.prod(axis.size for axis in nest.axes) for nest in indexed), default=0)
+    return values, any(nest.loop == "bounds" for nest in plan.nests)
+
+
 class MemorySafetyTest(parameterized.TestCase):
     def test_fuzzed_calls_reach_every_schedule(self):
         reached = fuzz.run(range(175), inputs=6)
@@ -120,7 +127,7 @@ class ScheduleTest(parameterized.TestCase):
         total[tuple(grid)] -= updates[lost]
         read[lost], indices[lost] = np.nan, shape[axis]
 
-        options = {"axis": axis, "implementation": "native"}
+        options = {"axis": axis, "implementation": "native", "mode": "checkify"}
         assert_close(jax.jit(partial(js.gather, **options))(data, indices), read)
         for donated in ((), 0):
             scatter = jax.jit(partial(js.scatter_add, **options), donate_argnums=donated)
@@ -154,7 +161,8 @@ class ScheduleTest(parameterized.TestCase):
             if ascending:
                 arguments = data, js.Segments(indices, length_or_axis, None, None)
             jax.jit(lambda *xs: function(*xs, length_or_axis)).lower(*arguments)
-        plan, size = launch.call_args.args[0], 4 * math.prod(shape)
+        plans = [call.args[0] for call in launch.call_args_list]
+        plan, size = max(plans, key=_work), 4 * math.prod(shape)
         self.assertBetween(plan.tasks // plan.grain, 16, size >> 14)
         self.assertLessEqual(plan.tile_bytes, 2 << 20)
         # Owners each read all the indices, and each copy of the table is cleared and merged.
@@ -245,7 +253,7 @@ class OriginTest(parameterized.TestCase):
         weights = np.random.default_rng(1).standard_normal(weights_shape, np.float32)
         scatter = partial(js.scatter_slices, data, indices, reduction=reduction)
         fused = jax.jit(lambda w, u: scatter(w * u)).lower(weights, updates).compile()
-        self.assertNotIn(" multiply(", fused.as_text())
+        self.assertNotRegex(fused.as_text(), r"f32\S* multiply\(")
         assert_close(fused(weights, updates), scatter(weights * updates), 0)
 
     @parameterized.parameters(
@@ -309,6 +317,7 @@ class InterfaceTest(parameterized.TestCase):
 
     def test_constants_match_the_header(self):
         self.assertIn(f"Extension_Metadata = {abi.METADATA_EXTENSION},", abi.header())
+        self.assertIn(f"OUT_OF_RANGE = {abi.OUT_OF_RANGE},", abi.header())
         self.assertIn(f"RESOURCE_EXHAUSTED = {abi.RESOURCE_EXHAUSTED},", abi.header())
 
     def test_an_unknown_major_version_gets_xla(self):

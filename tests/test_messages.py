@@ -90,7 +90,7 @@ class ValueTest(parameterized.TestCase):
         good, bad = np.array([0, 1]), np.array([2, 1])
         assert_close(jax.jit(strict)(good, good), [1, 1])
         for name, ends in (("sources", (bad, good)), ("segment_ids", (good, bad))):
-            assert_close(jax.jit(strict)(*ends), [nan, 1])
+            assert_close(jax.vmap(strict)(*(x[None] for x in ends)), [[nan, 1]])
             with self.assertRaisesRegex(IndexError, f"{name} holds 2"):
                 strict(*ends)
 

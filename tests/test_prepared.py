@@ -1,5 +1,8 @@
 """`Segments`: building them, and using them in place of ids."""
 
+import dataclasses
+import itertools
+import pickle
 from functools import partial
 
 import jax
@@ -9,8 +12,8 @@ import pytest
 from absl.testing import parameterized
 
 import jaxscatter as js
-from tests import fake_xla, reference
-from tests.support import assert_close, assert_trees_close, on_both
+from tests import reference
+from tests.support import IMPLEMENTATIONS, assert_close, assert_refused, assert_trees_close, on_both
 from tests.test_segments import NAMES, SMOOTH, segment
 
 
@@ -19,7 +22,7 @@ class BuildingTest(parameterized.TestCase):
     def test_the_order_is_stable_with_padding_last(self, shape, dtype):
         ids = np.asarray(np.random.default_rng(0).integers(-2, 12, shape)).astype(dtype)
         keys = np.where((ids >= 0) & (ids < 9), ids, 9).ravel().astype(int)
-        segments = jax.jit(js.Segments.from_ids, static_argnums=1)(ids, 9)
+        segments = jax.jit(partial(js.Segments.from_ids, num_segments=9, mode="drop"))(ids)
         assert_close(segments.order, np.argsort(keys, kind="stable"))
         assert_close(segments.sorted_ids, np.sort(keys))
 
@@ -58,23 +61,130 @@ class BuildingTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, f"{size} cannot be inferred"):
             jax.jit(getattr(js.Segments, f"from_{constructor}"))(jnp.arange(3))
 
-    @parameterized.parameters("from_offsets", "from_lengths")
+    @parameterized.parameters(
+        ("from_offsets", [0, 3, 2], "difference of neighbouring offsets holds -1"),
+        ("from_offsets", [-1, 3, 4], "offsets holds -1"),
+        ("from_offsets", [0, 3, 6], r"offsets holds 6, .* \[0, 5\]"),
+        ("from_lengths", [3, -1], "lengths holds -1"),
+        ("from_lengths", [3, 3], "sum of lengths holds 6"),
+        ("from_ids", [0, 1, 6, 5, -1], "segment_ids holds 6"),
+    )
     @pytest.mark.cpu
-    def test_bad_traced_offsets_are_safe(self, constructor):
+    def test_bad_traced_input_raises_or_marks_each_use(self, constructor, numbers, message):
+        build, numbers = getattr(js.Segments, constructor), jnp.array(numbers)
+        assert_refused(jax.jit(lambda x: build(x, 5)), numbers, match=message)
+        total = jax.jit(lambda x: js.segment_sum(jnp.ones(5), build(x, 5)))
+        self.assertTrue(np.isnan(jax.export.export(total)(numbers).call(numbers)[0]))
+
+    @parameterized.product(traced=(False, True))
+    def test_modes(self, traced):
+        ids = np.array([1, -1, 3, 7, 2**31 - 1])
+        for mode, counts in (("drop", [0, 1, 0]), ("clip", [1, 1, 3]), ("wrap", [1, 3, 1])):
+            build = partial(js.Segments.from_ids, num_segments=3, mode=mode)
+            assert_close(js.segment_count((jax.jit(build) if traced else build)(ids)), counts)
+        for mode, wrong in ((None, 7), ("strict", -1)):
+            with self.assertRaisesRegex(IndexError, f"holds {wrong} at"):
+                js.Segments.from_ids(ids, 3, mode=mode)
+
+    def test_the_structure_does_not_depend_on_the_values(self):
+        pair = [js.Segments.from_ids(ids, 2) for ids in ([0, 1, 1], [1, 0, 1])]
+        batch = jax.tree.map(lambda *leaves: jnp.stack(leaves), *pair)
+        assert_close(
+            jax.vmap(partial(js.segment_sum, jnp.array([1, 2, 4])))(batch), [[1, 6], [2, 5]]
+        )
+        self.assertLen(jax.tree.leaves(js.Segments.from_ids([0, 1], 2, indices_are_sorted=True)), 1)
+
+    def test_a_new_pickle_keeps_a_bad_id_bad(self):
+        edited = dataclasses.replace(js.Segments.from_ids([0, 1], 2), ids=jnp.array([0, 9]))
+        with self.assertRaisesRegex(IndexError, "holds 9"):
+            js.segment_count(pickle.loads(pickle.dumps(edited)))
+
+
+def _with_ids(edit):
+    return lambda random, segments: dataclasses.replace(segments, ids=edit(random, segments.ids))
+
+
+def _with_order(edit):
+    def edited(random, segments):
+        order = np.arange(segments.ids.size) if segments.order is None else segments.order
+        return dataclasses.replace(segments, order=jnp.asarray(edit(random, np.array(order))))
+
+    return edited
+
+
+def _on_leaves(edit):
+    return lambda random, segments: jax.tree.map(edit, segments)
+
+
+# Each keeps the number of entries, so that one compiled program serves them all.
+_EDITS = (
+    _with_ids(lambda random, ids: jnp.where(random.random(len(ids)) < 0.7, ids, -1)),
+    _with_ids(lambda random, ids: jnp.asarray(random.permutation(np.array(ids)))),
+    _with_ids(lambda random, ids: jnp.full_like(ids, -1).at[1:-1:2].set(1500)),
+    _with_ids(lambda random, ids: ids.at[random.integers(len(ids))].set(random.integers(1500))),
+    _with_ids(lambda random, ids: ids // 2),
+    _with_order(lambda random, order: random.permutation(order)),
+    _with_order(lambda random, order: order - 1),
+    _with_order(lambda random, order: np.append(order[0], order[:-1])),
+    _on_leaves(lambda x: jnp.concatenate([x[::2], x[::2]])),
+    _on_leaves(lambda x: x[::-1]),
+    _on_leaves(lambda x: jnp.roll(x, 7)),
+    _on_leaves(jnp.zeros_like),
+    lambda random, segments: dataclasses.replace(segments, sorted_ids=None),
+    lambda random, segments: segments,
+)
+
+
+class EditingTest(parameterized.TestCase):
+    @parameterized.product(
+        call=("sum", "argmax", "gather_reduce"),
+        options=(
+            {"implementation": IMPLEMENTATIONS[1]},
+            {"implementation": "xla", "deterministic": True},
+        ),
+    )
+    def test_an_edited_one_stands_for_its_ids(self, call, options):
         random = np.random.default_rng(0)
+        data = random.integers(1, 99, (3000, 64)).astype(np.float32)
 
         @jax.jit
-        def run(offsets):
-            segments = getattr(js.Segments, constructor)(offsets, 300)
-            total = js.segment_sum(jnp.ones((300, 5), int), segments, implementation="native")
-            return segments.ids, total
+        def run(ids):
+            if call == "gather_reduce":
+                arguments = data, np.arange(3000)[::-1], ids, 1500
+                return js.gather_reduce(*arguments, weights=data[:, 0], **options)
+            return getattr(js, f"segment_{call}")(data, ids, 1500, **options)
 
-        with fake_xla.small_machine(random), fake_xla.Runtime(3).installed():
-            for _ in range(10):
-                ids, total = run(random.choice([-(2**31), -5, 0, 7, 150, 299, 301, 2**31 - 1], 20))
-                assert_close(
-                    total, reference.segments("sum", np.ones((300, 5)), np.array(ids), len(total))
-                )
+        originals = (
+            js.Segments.from_lengths(np.full(1500, 2)),
+            js.Segments.from_ids(random.integers(-1, 1501, 3000), 1500),
+        )
+        for original, edit in itertools.product(originals, _EDITS):
+            segments = edit(random, _EDITS[random.integers(len(_EDITS))](random, original))
+            for each in (edit(random, original), segments):
+                assert_close(run(each), run(each.ids), 0)
+
+    def test_leaves_of_another_length(self):
+        twice = jax.tree.map(
+            lambda x: jnp.concatenate([x, x]), js.Segments.from_lengths(np.full(2000, 40))
+        )
+        assert_close(js.segment_sum(jnp.ones((160_000, 8)), twice), np.full((2000, 8), 80))
+        unsorted = js.Segments.from_ids([2, 0, 1, 0, 2], 3)
+        rows = np.repeat(np.float32([[1], [2], [4]]), 64, 1)
+        for edited in (
+            jax.tree.map(lambda x: x[:3], unsorted),
+            dataclasses.replace(unsorted, ids=[2, 0, 1]),
+        ):
+            assert_close(js.gather_reduce(rows, [0, 1, 2], edited), rows[[1, 2, 0]])
+
+    @parameterized.parameters(
+        ({"ids": np.float32([0, 1])}, TypeError, "ids must be integers"),
+        ({"ids": None}, TypeError, "ids must be integers"),
+        ({"num_segments": -1}, ValueError, "must not be negative"),
+        ({"num_segments": 0}, IndexError, "holds 1"),
+    )
+    def test_nonsense_is_refused(self, changes, error, message):
+        with self.assertRaisesRegex(error, message):
+            js.segment_sum([1, 2], dataclasses.replace(js.Segments.from_ids([0, 1]), **changes))
 
 
 class UseTest(parameterized.TestCase):
@@ -102,7 +212,7 @@ class UseTest(parameterized.TestCase):
             return jnp.sin(jnp.where(jnp.isfinite(result), result, 0)).mean() * 100
 
         run = jax.jit(jax.value_and_grad(loss, 1), static_argnums=0)
-        segments = js.Segments.from_ids(ids, 1500)
+        segments = js.Segments.from_ids(ids, 1500, indices_are_sorted=True)
         assert_trees_close(run("native", data, segments), run("xla", data, ids), 1e-4)
 
     @parameterized.product(name=("sum", "argmax", "gather_reduce"), case=(0, 1, 2, 3, 4))
@@ -117,7 +227,7 @@ class UseTest(parameterized.TestCase):
             function = partial(js.gather_reduce, data, np.arange(len(ids)))
         else:
             function = partial(getattr(js, f"segment_{name}"), data)
-        firsts = np.where(counts, (ids == np.arange(2048)[:, None]).argmax(1), -1)
+        firsts = np.where(counts, (ids == np.arange(2048)[:, None]).argmax(1), -(2**31))
         for actual in (
             function(ids, 2048, indices_are_sorted=True),
             function(js.Segments.from_ids(ids, 2048)),

@@ -5,10 +5,11 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import jaxscatter as js
-from tests.support import IMPLEMENTATIONS, assert_close
+from tests.support import IMPLEMENTATIONS, ON_CPU, assert_close, assert_refused
 
 inf, nan = np.inf, np.nan
 
@@ -87,8 +88,8 @@ FAULTS = {
         [0, 0, 0],
     ),
     "traced_index_out_of_range": (
-        lambda js: jax.jit(js.gather)(jnp.array([3.0, 5, 8]), jnp.array([6])),
-        [nan],
+        lambda js: jax.vmap(js.gather, (None, 0))(jnp.array([3.0, 5, 8]), jnp.array([[6]])),
+        [[nan]],
     ),
     "negative_coordinate": (
         lambda js: js.scatter_nd(jnp.zeros((2, 3)), [[1, -1]], 1),
@@ -120,6 +121,96 @@ FAULTS = {
         lambda js: jvp(lambda x: js.segment_mean(x, [0, 0, 2]), [1, 1, 1], [2, 4, 6]),
         [3, 0, 6],
     ),
+    "gradient_of_a_padded_weight": (
+        lambda js: grad(
+            lambda w: js.segment_sum(
+                js.gather_slices(jnp.ones((2, 3)), [0, 2], mode="drop") * w[:, None], [1, 2], 2
+            ),
+            [1, 1],
+        ),
+        [3, 0],
+    ),
+    "gather_of_an_empty_argmin": (
+        lambda js: js.gather_slices([10, 20], js.segment_argmin([1, 2], [0, 0], 3), mode="drop"),
+        [10, 0, 0],
+    ),
+    "bool_sum": (lambda js: js.segment_sum([True] * 3, [0, 0, 0]), [3]),
+    "scalar_data": (lambda js: js.segment_sum(1.0, [0, 0, 1], 2), [2, 1]),
+    "deviation_of_equal_values": (
+        lambda js: js.segment_std(jnp.full(30_000, 288.15), zeros(30_000), 31)[0],
+        0,
+    ),
+    "gradient_of_that_deviation": (
+        lambda js: abs(
+            grad(lambda x: js.segment_std(x, zeros(30_000), 31), [288.15] * 30_000)
+        ).max(),
+        0,
+    ),
+}
+
+
+def _crowded(count, length):
+    """Ids of which 80% are 0."""
+    return jnp.where(jnp.arange(count) % 5 > 0, 0, jnp.arange(count) % length)
+
+
+_TIMES = np.random.default_rng(0).normal(1.7e9, 1000, 2_000_000).astype(np.float32)
+
+# Each with its right value and a relative tolerance.
+INACCURACIES = {
+    "hot_position": (
+        lambda js: js.segment_sum(jnp.full(10**6, 0.1), zeros(10**6), 100_000)[0],
+        100_000,
+        1e-5,
+    ),
+    "mean_of_a_padding_bin": (
+        lambda js: js.segment_mean(
+            jnp.ones(30_000_000), _crowded(30_000_000, 3 * 10**6), 3 * 10**6
+        )[0],
+        1,
+        1e-5,
+    ),
+    "softmax_of_a_padding_bin": (
+        lambda js: (
+            24_000_010
+            * js.segment_softmax(jnp.ones(30_000_000), _crowded(30_000_000, 3 * 10**6), 3 * 10**6)[
+                0
+            ]
+        ),
+        1,
+        1e-5,
+    ),
+    "deviation_of_timestamps": (
+        lambda js: js.segment_std(_TIMES, zeros(len(_TIMES)), 100_000)[0],
+        _TIMES.astype(float).std(),
+        1e-5,
+    ),
+    "large_deviation": (lambda js: js.segment_std([1e20, 3e20], [0, 0]), [1e20], 1e-6),
+    "small_deviation": (lambda js: js.segment_std([1e-21, 3e-21], [0, 0]), [1e-21], 1e-6),
+    "large_mean": (
+        lambda js: js.scatter_elements(
+            [3e38, 3e38], [0, 0, 1, 1, 1], [3e38, 3e38, 3e38, 3e38, -inf], reduction="mean"
+        ),
+        [3e38, -inf],
+        1e-6,
+    ),
+}
+
+
+def _write_in_turn(js, positions):
+    def write(table, position):
+        return js.scatter_slices(table, position, 1), None
+
+    return jax.lax.scan(write, jnp.zeros(3, int), positions)[0]
+
+
+# Functions of indices that are bad, whether those are traced or not.
+BAD_INDICES = {
+    "marks_that_cancel": (lambda js, i: js.gather([5, 6, 7], i).sum(), [1, 9, 9]),
+    "bool_scatter": (lambda js, i: js.scatter_elements(jnp.zeros(3, bool), i, True), [1, 7]),
+    "gradient": (lambda js, i: grad(lambda d: js.gather(d, i) ** 2, [0, 1, 2]), [1, 7]),
+    "large_segment_id": (lambda js, i: js.segment_sum([1, 2, 4, 8], i, 3), [0, 1, 2, 5]),
+    "large_source": (lambda js, i: js.gather_reduce(jnp.ones((4, 2)), i, [0, 0]), [0, 99]),
 }
 
 
@@ -129,7 +220,71 @@ class ReportedFaultTest(parameterized.TestCase):
         compute, expected = FAULTS[fault]
         assert_close(compute(Library(implementation)), expected, 1e-7)
 
-    @parameterized.parameters(*IMPLEMENTATIONS)
-    def test_concrete_index_out_of_range(self, implementation):
+    @parameterized.product(fault=list(INACCURACIES), implementation=IMPLEMENTATIONS)
+    def test_inaccuracy(self, fault, implementation):
+        compute, expected, tolerance = INACCURACIES[fault]
+        np.testing.assert_allclose(compute(Library(implementation)), expected, tolerance)
+
+    @parameterized.product(fault=list(BAD_INDICES), implementation=ON_CPU)
+    @pytest.mark.cpu
+    def test_bad_index(self, fault, implementation):
+        function, indices = BAD_INDICES[fault]
         with self.assertRaises(IndexError):
-            js.gather([3.0, 5, 8], [6], implementation=implementation)
+            function(Library(implementation), indices)
+        assert_refused(jax.jit(partial(function, Library(implementation))), jnp.array(indices))
+
+    @parameterized.parameters(*ON_CPU)
+    @pytest.mark.cpu
+    def test_a_mark_that_a_later_step_would_overwrite(self, implementation):
+        assert_refused(_write_in_turn, Library(implementation), jnp.array([1, 7, 0]))
+
+
+class RemedyTest(parameterized.TestCase):
+    """Each refusal names a remedy, and following it gives the right value."""
+
+    def test_masked_data(self):
+        data, ids = np.ma.masked_equal([1, 3, -9999.0], -9999), np.zeros(3, int)
+        for masked in (data, [data]):
+            with self.assertRaisesRegex(TypeError, r"np.where\(data.mask, -1, ids\)"):
+                js.segment_mean(masked, ids, axis=-1)
+        assert_close(js.segment_mean(data.filled(0), np.where(data.mask, -1, ids)), [2])
+        assert_close(js.segment_mean(data[:2], ids[:2]), [2])  # nothing in it is masked
+
+    def test_every_argument_refuses_a_mask(self):
+        masked, plain = np.ma.masked_equal([0, 1], 1), [0, 1]
+        for call in (
+            lambda: js.gather(masked, plain),
+            lambda: js.gather(plain, masked),
+            lambda: js.gather(plain, plain, mode="drop", fill_value=masked),
+            lambda: js.scatter_add(plain, plain, masked),
+            lambda: js.scatter_add([0.0], [0], np.ma.masked),
+            lambda: js.segment_count(masked),
+            lambda: js.gather_reduce(plain, masked, plain),
+            lambda: js.gather_reduce(plain, plain, plain, weights=masked),
+            lambda: js.Segments.from_lengths(masked),
+        ):
+            with self.assertRaisesRegex(TypeError, "has masked entries"):
+                call()
+
+    def test_tuples_of_arrays(self):
+        indices = np.array([0, 2]), jnp.array([1, 0])
+        with self.assertRaisesRegex(TypeError, "indices is a tuple of arrays.*jnp.stack"):
+            js.scatter_nd(jnp.zeros((3, 3)), indices, [5, 7])
+        with self.assertRaisesRegex(TypeError, "data is a tuple of arrays.*jax.tree.map"):
+            jax.jit(lambda pair: js.segment_sum(pair, [0, 0]))(indices)
+        stacked = jnp.stack(jnp.broadcast_arrays(*indices), axis=-1)
+        assert_close(js.scatter_nd(jnp.zeros((3, 3)), stacked, [5, 7])[indices], [5, 7])
+        assert_close(js.gather_nd(np.eye(3), (jnp.array(1), np.int8(1))), 1)  # one point
+
+    @parameterized.parameters(
+        ([0.0, 1], r"whole numbers, so use \.astype\(int\)"),
+        ([0, nan], r"np.nan_to_num\(x, nan=-1\)"),
+        ([0.5, 1], "pandas.factorize"),
+        ([0, inf], "pandas.factorize"),
+        (np.array(["a", nan], object), "pandas.factorize"),
+        (["a", "b"], "pandas.factorize"),
+        ([True, False], "one segment of False"),
+    )
+    def test_ids_that_are_not_integers(self, ids, remedy):
+        with self.assertRaisesRegex(TypeError, remedy):
+            js.segment_sum([1, 2], ids)

@@ -119,7 +119,7 @@ class ValueTest(parameterized.TestCase):
         with self.assertRaisesRegex(IndexError, r"-1 at position \(0, 1\)"):
             count(ids, 3, mode="strict")
         for name, expected in (("mean", [nan, 0, 1]), ("softmax", [[0.5, nan], [0.5, nan]])):
-            strict = partial(segment(name, implementation), num_segments=3, mode="strict")
+            strict = partial(segment(name, implementation), num_segments=3, mode="checkify")
             assert_close(jax.jit(strict)(jnp.ones((2, 2)), ids), expected)
 
     @parameterized.parameters("sum", "prod", "min", "max")
@@ -130,13 +130,36 @@ class ValueTest(parameterized.TestCase):
             ((data, ids), {}),
             ((data.astype(np.float16), ids, ids.max() + 2, True, False), {}),
             ((data, ids - 1, 3, False, False, None, "clip"), {}),
-            ((), {"data": data, "segment_ids": ids, "num_segments": 4, "bucket_size": 2}),
+            ((), {"data": data, "segment_ids": ids, "num_segments": 5, "bucket_size": 2}),
             ((data, ids, 3), {"mode": jax.lax.GatherScatterMode.FILL_OR_DROP}),
+            ((2.0, ids), {}),
+            ((data[None], ids), {}),
+            ((data[:1], ids.reshape(5, 1)), {}),
+            ((data[:2], jnp.array([[0, 1], [1, 1], [2, 0]])), {}),
+            ((jnp.arange(6).reshape(2, 3), jnp.array([[0, 1], [1, 1]])), {}),
         ]
         for arguments, keywords in calls:
             actual, expected = ours(*arguments, **keywords), theirs(*arguments, **keywords)
             self.assertEqual(actual.dtype, expected.dtype)
             assert_close(actual, expected)
+
+    @on_both()
+    def test_dtype_of_sums_and_products(self, implementation):
+        for name, data, dtype in (
+            ("sum", np.int8([100, 100]), np.int32),
+            ("sum", np.array([True, True]), None),
+            ("sum", np.array([True, True]), bool),
+            ("sum", np.float16([6e4, 6e4]), float),
+            ("prod", np.uint8([200, 200]), "f4"),
+        ):
+            actual = segment(name, implementation)(data, [0, 0], 2, dtype=dtype, fill_value=1)
+            expected = getattr(jnp, name)(data, dtype=dtype)
+            self.assertEqual(actual.dtype, expected.dtype)
+            assert_close(actual, [expected, 1])
+        with self.assertRaisesRegex(TypeError, "imaginary part"):
+            js.segment_sum([1j], [0], dtype=float)
+        with self.assertRaisesRegex(TypeError, "dtype must be"):
+            js.segment_sum([1], [0], dtype="text")
 
     @on_both(name=NAMES)
     def test_vmap(self, implementation, name):
@@ -184,7 +207,7 @@ class DerivativeTest(parameterized.TestCase):
         expected = derivative(getattr(jax.nn, name))(x.astype(np.float32))
         np.testing.assert_allclose(np.asarray(actual, np.float32), expected, 2**-8)
 
-    @on_both(mode=("drop", "strict"))
+    @on_both(mode=("drop", None))
     def test_softmax_ignores_the_tangents_of_padding(self, implementation, mode):
         softmax = partial(segment("softmax", implementation), num_segments=1, mode=mode)
 

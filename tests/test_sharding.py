@@ -44,7 +44,7 @@ def collectives(compiled):
 @functools.cache
 def on_one_device(name):
     call = CALLS[name]
-    return jax.device_get(jax.jit(call.with_gradients)(*call.arguments(padded=True)))
+    return call.marked(*call.arguments(padded=True))
 
 
 def run_sharded(name, kinds, along, **options):
@@ -273,7 +273,7 @@ class ValuesTest(parameterized.TestCase):
         mesh, (x, ids) = cpu_mesh((4,), EXPLICIT), CALLS["segment_sum"].arguments(padded=True)
         expected = reference.segments("sum", x[0], ids, SIZES["n"])
         with jax.set_mesh(mesh):
-            segments = js.Segments.from_ids(placed(mesh, ids, "x"), SIZES["n"])
+            segments = js.Segments.from_ids(placed(mesh, ids, "x"), SIZES["n"], mode="drop")
             run = jax.jit(js.gather_reduce).lower(x[0], np.arange(len(ids)), segments).compile()
             assert_close(run(x[0], np.arange(len(ids)), segments), expected)
         self.assertEqual(collectives(run), SUMS)

@@ -54,7 +54,7 @@ class ValueTest(parameterized.TestCase):
     def test_few_updates_into_a_large_table(self, implementation, reduction, dtype):
         data, updates = np.full((9000, 2), 3, dtype), np.arange(1, 13).reshape(6, 2).astype(dtype)
         indices, options = np.array([7, 8999, 7, -1, 9000, 7]), {"reduction": reduction}
-        run = partial(js.scatter_slices, implementation=implementation, **options)
+        run = partial(js.scatter_slices, implementation=implementation, mode="checkify", **options)
         expected = reference.scatter("slices", data, indices, updates, **options)
         assert_close(jax.jit(run)(data, indices, updates), expected)
 
@@ -62,7 +62,7 @@ class ValueTest(parameterized.TestCase):
     def test_true_promises(self, implementation, reduction):
         data, updates = np.arange(12.0).reshape(6, 2), np.arange(2.0, 10).reshape(4, 2)
         indices = np.array([1, 2, 5, 9])
-        promises = {"unique_indices": True, "indices_are_sorted": True}
+        promises = {"unique_indices": True, "indices_are_sorted": True, "mode": "checkify"}
         run = partial(js.scatter_slices, reduction=reduction, implementation=implementation)
         expected = reference.scatter("slices", data, indices, updates, reduction)
         assert_close(jax.jit(partial(run, **promises))(data, indices, updates), expected)

@@ -73,16 +73,15 @@ class Arithmetic:
         for equation in jaxpr.eqns:
             if equation.primitive.name == "platform_index":
                 continue
-            if equation.params.get("branches_platforms"):  # the last branch is the default
-                inputs = [read(atom) for atom in equation.invars[1:]]
+            if equation.params.get("branches_platforms"):
+                # The last branch is the default. Only the others read constant arrays.
+                inputs = [None if x in jaxpr.constvars else read(x) for x in equation.invars[1:]]
                 outputs = self.evaluate(equation.params["branches"][-1].jaxpr, inputs)
-                known.update(zip(equation.outvars, outputs, strict=True))
-                continue
-            inputs = [read(atom) for atom in equation.invars]
-            if called := next(iter(jaxprs_in_params(equation.params)), None):
-                outputs = self.evaluate(called, inputs)
+            elif called := next(iter(jaxprs_in_params(equation.params)), None):
+                outputs = self.evaluate(called, [*map(read, equation.invars)])
             else:
                 dtypes = equation.invars[0].aval.dtype, equation.outvars[0].aval.dtype
+                inputs = [*map(read, equation.invars)]
                 outputs = [self._apply(equation.primitive.name, *dtypes, inputs)]
             known.update(zip(equation.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]

@@ -30,8 +30,12 @@ class Buffer:
         return 0 if self.shape[axis] == 1 else self.dtype.itemsize * math.prod(later)
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return self.dtype.itemsize * math.prod(self.shape)
+        return self.dtype.itemsize * self.size
 
 
 @dataclasses.dataclass

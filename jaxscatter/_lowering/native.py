@@ -84,9 +84,18 @@ def launch(plan: Plan, arguments: Sequence[jax.Array], aliases: dict[int, int]) 
     from jaxscatter._cpu import linker  # imports LLVM
 
     kernels, words = plan.encode()
-    results = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in plan.results]
+    # A kernel sees only bytes. To add or move an axis of size 1, XLA sometimes copies an array.
+    results = [
+        jax.ShapeDtypeStruct(_squeezed(x.shape) if n in aliases.values() else (x.size,), x.dtype)
+        for n, x in enumerate(plan.results)
+    ]
     call = jax.ffi.ffi_call(linker.target_name(kernels), results, input_output_aliases=aliases)
-    return list(call(*arguments, words))
+    outputs = call(*(x.reshape(_squeezed(x.shape)) for x in arguments), words)
+    return [x.reshape(result.shape) for x, result in zip(outputs, plan.results, strict=True)]
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
 
 
 def _reporting(plan: Plan, where: Where) -> Plan:

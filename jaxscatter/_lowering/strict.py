@@ -4,7 +4,6 @@ Only a program on one CPU device can raise. On several, the shard that raised wo
 waiting, and an accelerator or an exported program would need a call to the host.
 """
 
-import math
 from functools import partial, reduce
 from typing import Any
 
@@ -129,7 +128,7 @@ def _raise_if_bad(guard: Guard, report: jax.Array | None) -> None:
             (*_ranges.accepted(check, wraps, n), _ranges.complaint(check, argument, wraps, n))
             for n in sizes
         ]
-        table = range_check.encode(indices.dtype, math.prod(indices.shape[:-1]), limits)
+        table = range_check.encode(indices.dtype, indices.size // len(sizes), limits)
         name = range_check.target_name(indices.dtype, len(sizes))
         reports = () if report is None else (report,)
-        jax.ffi.ffi_call(name, (), has_side_effect=True)(indices, *reports, table)
+        jax.ffi.ffi_call(name, (), has_side_effect=True)(indices.ravel(), *reports, table)

@@ -190,7 +190,12 @@ def _with_all_axes(weights: jax.Array, edges: Shape, data: Shape) -> jax.Array:
             f"{_NAME}: weights has shape {weights.shape}, but must match the first axes of "
             f"{whole}: those of sources, and then those of a row of data. Reshape weights to fit."
         )
-    return lax.expand_dims(weights, range(weights.ndim, len(whole)))
+    return _with_more_axes(weights, len(whole) - weights.ndim)
+
+
+def _with_more_axes(x: jax.Array, count: int) -> jax.Array:
+    """By a reshape, whose gradient is free. That of a broadcast is a sum, which XLA stores."""
+    return x.reshape((*x.shape, *(1,) * count))
 
 
 def _varying_first(weights: jax.Array, edge_axes: int, data: Shape) -> tuple[list[int], jax.Array]:
@@ -202,7 +207,7 @@ def _varying_first(weights: jax.Array, edge_axes: int, data: Shape) -> tuple[lis
         return list(range(len(data))), weights
     own = (None, *weights.shape[edge_axes:])
     row = sorted(range(1, len(data)), key=lambda axis: own[axis] == 1 != data[axis])
-    return [0, *row], weights.transpose([*range(edge_axes), *(edge_axes + n - 1 for n in row)])
+    return [0, *row], weights.reshape((*weights.shape[:edge_axes], *(own[axis] for axis in row)))
 
 
 def _as_lanes(
@@ -224,5 +229,5 @@ def _as_lanes(
     wide = arithmetic_dtype(data.dtype)
     if shared or weights.shape != shape or not (is_narrow_float(weights.dtype) and wide == "f4"):
         weights = weights.astype(wide)
-    weights = repeated(weights, shape, like_data)[..., None]
+    weights = _with_more_axes(repeated(weights, shape, like_data), 1)
     return ("source", values.flatten(weights, 0, len(edges))) if shared else ("values", weights)

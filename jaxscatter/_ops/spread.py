@@ -47,9 +47,12 @@ def _weighted_deviation(
     return (_distance(x, scale, centre) - rest) * weight * tangent
 
 
-def _step(dtype: np.dtype) -> float:
-    """The factor between neighbouring scales: 2**56 in float32."""
-    return 2.0 ** (jnp.finfo(dtype).maxexp * 7 // 16)
+def _step(dtype: np.dtype) -> np.floating:
+    """The factor between neighbouring scales: 2**56 in float32.
+
+    It has `dtype`, since a Python float would put float64 into programs for devices that lack it.
+    """
+    return dtype.type(2.0 ** (jnp.finfo(dtype).maxexp * 7 // 16))
 
 
 def _scale_and_unit(peak: jax.Array) -> Pair:

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxscatter._dtypes import KINDS, kind
-from jaxscatter._layout import Shape
+from jaxscatter._layout import Check, Indexing, Shape
 from jaxscatter._meshes import as_spec, sharded_like, splits
+from jaxscatter._primitives.guards import Guard
 
 Array = jax.Array | np.ndarray
 Input = jax.typing.ArrayLike | Sequence[Any]
@@ -141,6 +142,8 @@ def as_dtype(name: str, argument: str, x: Any, dtype: Any) -> Array:
                 "fit in that."
             )
     by_value = weak and (array.size == 1 or target == "integer")
+    if source == target == "integer" and weak and is_traced(array):
+        return _checked_to_fit(name, argument, array, dtype)
     if is_traced(array) or (isinstance(array, jax.Array) and not by_value):
         return array
     return _narrowed(name, argument, np.asarray(array), dtype, check_floats=weak)
@@ -172,6 +175,18 @@ def on_key_data(function: Callable[..., jax.Array], *keys: jax.Array) -> jax.Arr
     """Applies `function` to the words of PRNG keys, which lie along one more axis."""
     result = function(*map(jax.random.key_data, keys))
     return jax.random.wrap_key_data(result, impl=jax.random.key_impl(keys[0]))
+
+
+def _checked_to_fit(name: str, argument: str, x: Any, dtype: np.dtype) -> jax.Array:
+    """A Python integer that has been through `jit` is checked as an index is, by its value."""
+    own, room = jnp.iinfo(x.dtype), jnp.iinfo(dtype)
+    if room.min <= own.min and own.max <= room.max:
+        return x
+    remedy = f"That is what {dtype} holds, so cast data to a wider dtype."
+    check = Check(name, (argument,), remedy=remedy)
+    indexing = Indexing(0, 0, wrap_negative=room.min < 0, check=check)
+    guard = Guard([x[..., None]], ((min(room.max, own.max) + 1,),), x.shape, indexing)
+    return guard.result("values", x.astype(dtype))
 
 
 def _is_python(x: Any) -> bool:

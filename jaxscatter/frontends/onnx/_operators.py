@@ -47,7 +47,12 @@ def gather(
         table = _block(table, layout)
         values = read("GatherND", table, tuples, shape=layout.values, batch_dims=outer)
     values = values.reshape(layout.values)
-    return values if in_range is None else where(in_range, values, fill)
+    if in_range is None:
+        return values
+    # onnxruntime keeps a -0.0 only in Where's last input, and would undo a plain Not before it.
+    is_negative_zero = fill == 0 and np.signbit(fill)
+    out_of_range = node("Xor", in_range, np.True_, shape=in_range.shape, dtype=np.bool_)
+    return where(in_range, values, fill) if is_negative_zero else where(out_of_range, fill, values)
 
 
 def scatter(
