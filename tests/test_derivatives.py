@@ -237,10 +237,11 @@ class EdgeTest(parameterized.TestCase):
         assert_close(*jax.vjp(function, x)[1](x[:1]), np.full(1024, 1 / 1024), 0)
 
     @on_both()
-    def test_strict_mode_gives_a_lost_index_no_gradient(self, implementation):
+    def test_a_dropped_index_gets_no_gradient(self, implementation):
         x, indices = jnp.ones(3), jnp.array([1, 7, 1])
-        read = jax.grad(lambda x, i: js.gather(x, i, implementation=implementation).sum())
-        add = jax.grad(lambda u, i: js.scatter_add(x, i, u, implementation=implementation).sum())
+        options = {"mode": "drop", "implementation": implementation}
+        read = jax.grad(lambda x, i: js.gather(x, i, **options).sum())
+        add = jax.grad(lambda u, i: js.scatter_add(x, i, u, **options).sum())
         assert_close(jax.jit(read)(x, indices), [0, 2, 0])
         assert_close(jax.jit(add)(x, indices), [1, 0, 1])
 

@@ -297,7 +297,7 @@ def test_empty(data, ids, length):
     [(100, None, "fewer than"), (40_000, None, "at least"), (40_000, "xla", '"xla" asks')],
 )
 def test_implementation_is_the_one_lowered(size, implementation, reason):
-    function = partial(js.segment_sum, num_segments=size, implementation=implementation)
+    function = partial(js.segment_max, num_segments=size, implementation=implementation)
     arguments = jnp.ones(size), jnp.arange(size)
     closing = repr(js.explain(function, *arguments)).splitlines()[-1]
     assert closing.startswith("The CPU kernel") == uses_kernel(lowered_text(function, *arguments))
@@ -331,14 +331,15 @@ def test_a_refusal_that_cannot_be_shown_is_raised():
 
 def test_the_strict_mark_shows_under_jit():
     shown = js.explain(jax.jit(js.scatter_add), jnp.zeros(3), jnp.array([0, 7]), 1.0)
-    assert printed_rows(shown)[0]["result"] == "nan" and "Strict mode marks" in words(shown)
+    assert printed_rows(shown)[0]["result"] == "nan" and "Strict mode raises" in words(shown)
 
 
 def test_steps_of_a_function_of_ones_own():
     @jax.checkpoint
     def layer(x):
         scores = js.gather_slices(x[:, 0], SOURCES, mode="clip")
-        return js.gather_reduce(x, SOURCES, IDS, 3, weights=js.segment_softmax(scores, IDS, 3))
+        weights = js.segment_softmax(scores, IDS, 3)
+        return js.gather_reduce(x, SOURCES, IDS, 3, weights=weights, mode="drop")
 
     assert re.findall(r"^layer, step \d: (.*)", repr(js.explain(layer, EDGE_DATA)), re.M) == [
         "a gather",

@@ -127,8 +127,9 @@ class TransformTest(parameterized.TestCase):
         self.assertTrue(np.isfinite(result).all())
 
     def test_debug_nans_finds_a_lost_update(self):
+        write = jax.jit(partial(js.scatter_add, updates=1, mode="checkify"))
         with jax.debug_nans(True), self.assertRaisesRegex(IndexError, "holds 5"):
-            jax.jit(partial(js.scatter_add, updates=1))(jnp.zeros(3), jnp.array([5]))
+            write(jnp.zeros(3), jnp.array([5]))
 
     @parameterized.parameters(*KINDS)
     def test_checkify_raises_no_false_alarm(self, name):

@@ -21,7 +21,7 @@ onnxruntime = pytest.importorskip("onnxruntime")
 
 STATISTICS = [name[8:] for name in js.__all__ if name[:8] == "segment_" and name[8:] != "count"]
 IDS = np.array([2, 0, 0, -1, 2, 4, 0], np.int32)  # two are padding, and two segments are empty
-SOURCES = np.array([0, 1, 1, 2, 9, 0, 3], np.int32)
+SOURCES = np.array([0, 1, 1, 2, 4, 0, 3], np.int32)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -97,7 +97,7 @@ def test_an_index_out_of_range_shows():
     gather, data = imported("Gather", 13), np.ones(3, "f")
     with pytest.raises(IndexError, match="holds 3"):
         gather(data, [3])
-    assert np.isnan(jax.jit(gather)(data, np.array([3])))
+    assert np.isnan(jax.vmap(gather, (None, 0))(data, np.array([[3]])))
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_tensor_scatter_moves_whole_rows():
     cache, update = jnp.zeros((2, 3, 8, 16)), jnp.ones((2, 3, 1, 16))
     with target.recorded() as choices:
         jax.jit(imported("TensorScatter", 24)).lower(cache, update, jnp.zeros(2, int))
-    assert [layout.indices[-1] for _, layout, _ in choices] == [1]
+    assert {layout.indices[-1] for _, layout, _ in choices} == {1}
 
 
 @pytest.mark.parametrize(

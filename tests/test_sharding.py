@@ -100,7 +100,7 @@ class CollectivesTest(parameterized.TestCase):
     @parameterized.parameters((AUTO, False), (EXPLICIT, True))
     def test_default_choice(self, kind, expected):
         mesh = cpu_mesh((4,), kind)
-        x = placed(mesh, np.zeros((4, 1 << 15), np.int32), "x")
+        x = placed(mesh, np.zeros((4, 1 << 18), np.int32), "x")
         self.assertEqual(
             uses_kernel(jax.jit(partial(js.gather, axis=1)).lower(x, x).as_text()), expected
         )

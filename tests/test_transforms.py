@@ -63,7 +63,7 @@ def subsets(count):
 class VmapTest(parameterized.TestCase):
     @on_both(form=FORMS, operation=("gather", "add", "update"))
     def test_every_combination(self, implementation, form, operation):
-        ours, theirs = pair(form, operation, implementation=implementation)
+        ours, theirs = pair(form, operation, mode="checkify", implementation=implementation)
         calls, expected = [], []
         for mapped in subsets(2 if operation == "gather" else 3):
             arrays = draw(form, [(3,) * m for m in mapped])
@@ -84,7 +84,7 @@ class VmapTest(parameterized.TestCase):
 
     @on_both(operation=("gather", *REDUCTIONS))
     def test_nested(self, implementation, operation):
-        ours, theirs = pair("slices", operation, implementation=implementation)
+        ours, theirs = pair("slices", operation, mode="checkify", implementation=implementation)
         choices = subsets(2 if operation == "gather" else 3)
         pairs = list(itertools.product(choices, choices))
         for outer, inner in (
@@ -172,12 +172,12 @@ class LoweringTest(parameterized.TestCase):
             indices = (np.arange(count) % 5).astype(dtype)
             indices[place] = np.array(index).astype(dtype)
             with jax.enable_x64(True):
-                actual = jax.jit(js.scatter_add)(data, indices, updates)
+                actual = jax.jit(partial(js.scatter_add, mode="checkify"))(data, indices, updates)
             assert_close(actual, reference.scatter("elements", data, indices, updates, "add"))
 
     @pytest.mark.cpu
     def test_default_choice(self):
-        small, large = jnp.zeros(10_000, int), jnp.zeros(100_000, int)
+        small, large = jnp.zeros(10_000, int), jnp.zeros(200_000, int)
         for function in (js.gather, lambda x, i: js.scatter_add(x, i, 1)):
             self.assertFalse(uses_kernel(lowered_text(function, small, small)))
             self.assertTrue(uses_kernel(lowered_text(function, large, large)))

@@ -246,6 +246,7 @@ def verified(order: jax.Array, ids: jax.Array, length: Any) -> tuple[jax.Array, 
 
     It does if the pairs of segment and place rise strictly, since no place can then come twice.
     """
+    order, ids = unsharded(order, [0]), unsharded(ids, [0])  # a mesh can have a single device
     moved = _primitives.gather(ids, order[:, None], _FLAT, order.shape)
     keys = _sort_keys(moved, length)
     rises = (keys[:-1] < keys[1:]) | ((keys[:-1] == keys[1:]) & (order[:-1] < order[1:]))
