@@ -21,9 +21,8 @@ _HIDDEN = flags.DEFINE_integer("hidden", 8, "Width of each of those heads.", low
 
 def with_jaxscatter(graph: training.Graph, x: jax.Array, scores: jax.Array) -> jax.Array:
     """`x` is nodes x heads x width. `scores` are each node's, as a sender and as a receiver."""
-    ends = js.gather_slices(scores[0], graph.senders) + js.gather_slices(
-        scores[1], graph.receivers.ids
-    )
+    sent = js.gather_slices(scores[0], graph.senders)
+    ends = sent + js.gather_slices(scores[1], graph.receivers.ids, mode="drop")  # for padded edges
     attention = js.segment_softmax(jax.nn.leaky_relu(ends, 0.2), graph.receivers)
     return js.gather_reduce(x, graph.senders, graph.receivers, weights=attention)
 

@@ -61,14 +61,17 @@ def emit(kernel: Kernel) -> str:
             define(_Operation.apply_held)
             batch = define(_Operation.visit_run)
         elif kernel.width == 1 and kernel.body and not kernel.lookahead:
+            define(_Operation.apply_unsampled)
+            define(_Operation.visit_unsampled)
             batch = define(_Operation.visit_batch)
         operations = [find, visit, prefetch, lookahead, batch]
     define(_Operation.prefetch_run)
+    define(_Operation.rewind_samples)
 
     rows = Rows(builder, kernel, slab)
     with rows.range(rows.word(SLAB.outer), 1) as a, rows.range(rows.word(SLAB.middle), 1) as b:
-        builder.call(module.get_global("prefetch_run"), [slab, a, b, WORD(0), WORD(0)])
-        builder.store(WORD(0), rows.word_address(SLAB.next_sample))
+        for name in ("prefetch_run", "rewind_samples"):
+            builder.call(module.get_global(name), [slab, a, b, WORD(0), WORD(0)])
         arguments = [slab, a, b, *operations]
         builder.call(declare(module, kernel.loop, arguments), arguments)
     builder.ret(rows.word(SLAB.lost))
@@ -124,10 +127,13 @@ class _Operation(Rows):
         return bits
 
     def apply(self) -> None:
+        if self.kernel.spilling:
+            self._spill_at_sample()
+        self.apply_unsampled()
+
+    def apply_unsampled(self) -> None:
         if self.kernel.body is None:
             return
-        if self.kernel.spilling:  # even if the source is missing, since the spill is read later
-            self._spill_at_sample()
         if len(self.kernel.indices) > 1:
             self.source = self._locate(1)
             self._miss_if_negative(self.source)
@@ -170,10 +176,13 @@ class _Operation(Rows):
             else:
                 self.write_piece(chunk)
 
-    def visit(self) -> None:
+    def visit(self, apply: str = "apply") -> None:
         position = self._call("find", WORD(0))
         self._miss_if_negative(position)
-        self._call("apply", position)
+        self._call(apply, position)
+
+    def visit_unsampled(self) -> None:
+        self.visit("apply_unsampled")
 
     def visit_batch(self) -> ir.Value:
         """A run of equal indices is located once, so that LLVM keeps its total in a register."""
@@ -187,6 +196,12 @@ class _Operation(Rows):
             self.counters[2] = first
             return results
 
+        if self.kernel.spilling:
+            self.counters[2] = builder.add(first, WORD(BATCH - 1))
+            with builder.if_then(self._reaches_sample(), likely=False):
+                each("visit", WORD(0))
+                builder.ret(builder.add(first, WORD(BATCH)))
+            self.counters[2] = first
         if output.side == "table" and output.inner_step == 0 and self.kernel.coordinates == 1:
             indices = each("read_index", WORD(0))
             element = ir.IntType(8 * self.kernel.indices[0].dtype.itemsize)
@@ -195,9 +210,9 @@ class _Operation(Rows):
             with builder.if_then(builder.icmp_signed("==", differing, differing.type(0))):
                 position = self._call("find", WORD(0))
                 with builder.if_then(builder.icmp_signed(">=", position, WORD(0))):
-                    each("apply", position)
+                    each("apply_unsampled", position)
                     builder.ret(builder.add(first, WORD(BATCH)))
-        each("visit", WORD(0))
+        each("visit_unsampled", WORD(0))
         return builder.add(first, WORD(BATCH))
 
     def visit_run(self) -> ir.Value:
@@ -258,26 +273,43 @@ class _Operation(Rows):
                 length = builder.mul(self.word(count), self.field(number, step))
                 self.prefetch_lines(self.address(number), length)
 
+    def rewind_samples(self) -> None:
+        """Forgets the next sample if a loop starts before the ordinal that it was sought from."""
+        if self.kernel.spilling:
+            earlier = self.builder.icmp_signed(
+                "<", self._ordinal(), self.word(SLAB.next_sample_from)
+            )
+            with self.builder.if_then(earlier):
+                self.builder.store(WORD(0), self.word_address(SLAB.next_sample))
+
     def _spill_at_sample(self) -> None:
         """Ordinals ascend along a loop, so until the next sample one comparison is enough."""
-        builder, spills = self.builder, len(self.kernel.buffers) - 2
-        ordinal = builder.ptrtoint(self.address(spills + 1), WORD)
-        output = self.kernel.operands[0]
+        builder, spills = self.builder, len(self.kernel.buffers) - 3
+        ordinal, output = self._ordinal(), self.kernel.operands[0]
 
         def chunk(arithmetic: Arithmetic, start: ir.Value) -> Sequence[ir.Value]:
             total = arithmetic.load(self.element(0, start), output.dtype, repeats=False)
             builder.store(total, self.element(spills, start), align=1)
             return [arithmetic.load(self.word_address(SLAB.fill), output.dtype, repeats=True)]
 
-        reached = builder.icmp_signed(">=", ordinal, self.word(SLAB.next_sample))
-        with builder.if_then(reached, likely=False):
+        with builder.if_then(self._reaches_sample(), likely=False):
             self.sample = builder.udiv(ordinal, WORD(BLOCK))
             own, later = (self._sampled(builder.add(self.sample, WORD(n))) for n in range(2))
-            following = builder.add(ordinal, self.field(spills + 1, BUFFER.inner))
+            following = builder.add(ordinal, self.field(spills + 2, BUFFER.inner))
             upcoming = builder.select(builder.icmp_signed("<=", following, own), own, later)
             builder.store(upcoming, self.word_address(SLAB.next_sample))
-            with builder.if_then(builder.icmp_signed("==", ordinal, own)), self.each_piece():
-                self.write_piece(chunk)
+            builder.store(following, self.word_address(SLAB.next_sample_from))
+            with builder.if_then(builder.icmp_signed("==", ordinal, own)):
+                noted = ir.IntType(8 * self.kernel.buffers[spills + 1].dtype.itemsize)
+                builder.store(builder.trunc(self.position, noted), self.address(spills + 1))
+                with self.each_piece():
+                    self.write_piece(chunk)
+
+    def _ordinal(self) -> ir.Value:
+        return self.builder.ptrtoint(self.address(len(self.kernel.buffers) - 1), WORD)
+
+    def _reaches_sample(self) -> ir.Value:
+        return self.builder.icmp_signed(">=", self._ordinal(), self.word(SLAB.next_sample))
 
     def _sampled(self, block: ir.Value) -> ir.Value:
         """The ordinal of a block's sample."""

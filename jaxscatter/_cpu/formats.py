@@ -9,7 +9,7 @@ pieces of equal width.
 from jaxscatter._cpu.abi import words
 
 SLAB_RANK = 5
-MOST_RESULTS = 5
+MOST_RESULTS = 4
 BATCH = 8  # single elements are visited this many at a time
 
 # `grain` tasks are claimed at a time. A worker's memory is `slab_bytes` and then `tile_bytes`.
@@ -35,7 +35,7 @@ BOUNDS = words("Bounds", "positions positions_end updates updates_end")
 SLAB = words(
     "Slab",
     "outer middle inner pieces width task lost mode wrap_negative owners position_shift "
-    "update_shift fill fill_high next_sample source_size sizes",
+    "update_shift fill fill_high next_sample next_sample_from source_size sizes",
 )
 BUFFER = words("SlabBuffer", "address outer middle inner piece position")
 MODE = words("Mode", "drop clip wrap")

@@ -45,8 +45,8 @@ class Kernel:
       fills: whether an index out of range writes the fill value to the first output.
       loop: the function of `loops` that it specialises.
       holds: whether the output's row stays in registers while the position does not change.
-      spilling: none, or where the output's row is moved at each sample and then a buffer whose
-        address is the value's ordinal. The row starts again from the fill value.
+      spilling: none, or where the output's row is moved at each sample, where its position is
+        noted, and a buffer whose address is the value's ordinal. The row restarts from the fill.
       lookahead: how many values ahead rows are prefetched: a power of two.
     """
 

@@ -30,12 +30,8 @@ class Buffer:
         return 0 if self.shape[axis] == 1 else self.dtype.itemsize * math.prod(later)
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
     def nbytes(self) -> int:
-        return self.dtype.itemsize * self.size
+        return self.dtype.itemsize * math.prod(self.shape)
 
 
 @dataclasses.dataclass
@@ -215,8 +211,8 @@ class Nest:
 
         output, spilling = self.operands[0], []
         if self.spilling:
-            spills, ordinals = self.spilling
-            spilling = [Access(spills.dtype, "spills"), access(ordinals, 1)]
+            *spills, ordinals = self.spilling
+            spilling = [*(Access(x.dtype, "spills") for x in spills), access(ordinals, 1)]
         packed = pieces.step(output) in (0, row.size * output.dtype.itemsize)
         return Kernel(
             self.body,

@@ -61,7 +61,7 @@ class Call:
     Attributes:
       indices: the table's, and then the source's if there is one.
       fill: what a gather reads out of range, or what a row starts again from once it is spilled.
-      spills: a further result, to which a sum's row is moved at each of `_samples`' ordinals.
+      spills: two more results, which get a sum's row and its position at each of `_samples`.
       reverse: whether the values are visited from last to first.
     """
 
@@ -72,12 +72,12 @@ class Call:
     inputs: Sequence[tuple[Side, Buffer]]
     indices: Sequence[Buffer]
     fill: np.ndarray | None = None
-    spills: Buffer | None = None
+    spills: Sequence[Buffer] = ()
     reverse: bool = False
 
     @property
     def results(self) -> list[Buffer]:
-        return [buffer for _, buffer in self.outputs] + ([self.spills] if self.spills else [])
+        return [*(buffer for _, buffer in self.outputs), *self.spills]
 
 
 def plan_copy(source: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> Plan:
@@ -224,12 +224,10 @@ class _Space:
         self.tables = [buffer for side, buffer in sided if side != "values"]
         self.sourced = [buffer for side, buffer in sided if side == "source"]
         self.streams = [buffer for side, buffer in sided if side == "values"]
-        self.spilling, spills, ordinals = [], [], []
-        if call.spills:
-            shape = layout.with_middle((1,) * len(layout.values), layout.middle(layout.values))
-            spills, ordinals = [call.spills], [Buffer(NOWHERE, np.dtype(np.uint8), shape)]
-            self.spilling = spills + ordinals
-        tables = [*self.tables, *starts, *spills]
+        shape = layout.with_middle((1,) * len(layout.values), layout.middle(layout.values))
+        ordinals = [Buffer(NOWHERE, np.dtype(np.uint8), shape)] if call.spills else []
+        self.spilling = [*call.spills, *ordinals]
+        tables = [*self.tables, *starts, *call.spills]
 
         def axes(numbers: range, buffers: Sequence[Buffer], sign: int = 1) -> list[Axis]:
             each = []

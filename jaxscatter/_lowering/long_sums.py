@@ -35,32 +35,6 @@ def partial_sums_shape(layout: Layout) -> Shape:
     return layout.with_middle(layout.values, ((layout.updates + BLOCK - 1) // BLOCK,))
 
 
-def sampled(indices: jax.Array, layout: Layout, indexing: Indexing) -> jax.Array:
-    """The samples' resolved indices. Along any update axis, `indices` may be a broadcast."""
-    lengths, blocks = layout.middle(layout.values), layout.middle(partial_sums_shape(layout))
-    numbers = lax.iota(position_dtype(layout.updates), *blocks)
-    chosen = numbers * BLOCK + place_in_block(numbers.astype(np.uint32)).astype(numbers.dtype)
-    chosen = chosen.reshape(layout.with_middle((1,) * len(layout.values), blocks))
-    rest = chosen
-    places: list[jax.Array] = []
-    for length in lengths[:0:-1]:
-        rest, place = jnp.divmod(rest, jnp.asarray(length, rest.dtype))
-        places.insert(0, place)
-    shape = (*layout.with_middle(indices.shape[:-1], blocks), indices.shape[-1])
-    reading = indexing.resolved().for_xla_to_partition()
-    reading = reading.replace(inner=layout.inner + 1, mode="clip")
-    found = gather(indices, jnp.stack([rest, *places], -1)[..., None, :], reading, shape)
-    coordinates, _ = resolve(full((*shape[:-1], len(layout.sizes)), found), layout.sizes, indexing)
-    return keep(chosen < jnp.asarray(layout.updates, chosen.dtype), coordinates)
-
-
-def add_partial_sums(
-    table: jax.Array, sums: jax.Array, at: jax.Array, layout: Layout, indexing: Indexing
-) -> jax.Array:
-    most = -(-most_at_one_position(layout, indexing) // BLOCK)
-    return scatter(table, sums, at, indexing.resolved().replace(most_at_one_position=most), ADD)
-
-
 def dealt(call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array) -> jax.Array:
     """An update whose position has no sample goes straight to the table."""
     layout, axis = call.layout, call.layout.outer
@@ -80,7 +54,27 @@ def dealt(call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Arra
     else:
         table = fold(table, updates, keep(slots < 0, coordinates))
         sums = fold(sums, updates, slots[..., None])
-    return add_partial_sums(table, sums, at, layout, indexing)
+    most = -(-most_at_one_position(layout, indexing) // BLOCK)
+    return scatter(table, sums, at, short.replace(most_at_one_position=most), ADD)
+
+
+def _sampled(indices: jax.Array, layout: Layout, indexing: Indexing) -> jax.Array:
+    """The samples' resolved indices."""
+    blocks = layout.middle(partial_sums_shape(layout))
+    numbers = lax.iota(position_dtype(layout.updates), *blocks)
+    chosen = numbers * BLOCK + place_in_block(numbers.astype(np.uint32)).astype(numbers.dtype)
+    chosen = chosen.reshape(layout.with_middle((1,) * len(layout.values), blocks))
+    rest = chosen
+    places: list[jax.Array] = []
+    for length in layout.middle(layout.values)[:0:-1]:
+        rest, place = jnp.divmod(rest, jnp.asarray(length, rest.dtype))
+        places.insert(0, place)
+    # Clipping reads the one entry of an axis along which the indices do not vary.
+    reading = indexing.resolved().replace(inner=layout.inner + 1, mode="clip")
+    shape = (*layout.with_middle(layout.indices, blocks), len(layout.sizes))
+    found = gather(indices, jnp.stack([rest, *places], -1)[..., None, :], reading, shape)
+    exists = chosen < jnp.asarray(layout.updates, chosen.dtype)
+    return keep(exists, resolve(found, layout.sizes, indexing)[0])
 
 
 def _extends_table(call: Scatter) -> bool:
@@ -96,13 +90,13 @@ def _extends_table(call: Scatter) -> bool:
 def _slots(indices: jax.Array, layout: Layout, indexing: Indexing) -> tuple[jax.Array, jax.Array]:
     """Each update's partial sum or -1, and each partial sum's resolved index."""
     layout, axis, plain = layout.per_index(), layout.outer, indexing.resolved()
-    at = samples = sampled(indices, layout, indexing)
+    at = samples = _sampled(indices, layout, indexing)
     if layout.is_static and layout.positions > SORT_COST * layout.updates:
         # In a vast table, a position goes by the ordinal of its last update.
         indices, indexing = last_writer(indices, layout, indexing)[..., None], plain
         table = layout.with_middle(layout.values, (layout.updates,))
         layout = dataclasses.replace(layout, table=table, indices=layout.values)
-        samples = sampled(indices, layout, indexing)
+        samples = _sampled(indices, layout, indexing)
 
     def read(table: jax.Array, where: jax.Array, shape: Shape, how: Indexing = plain) -> Any:
         return gather(table, where, how, shape, np.array(-1, table.dtype).tobytes())

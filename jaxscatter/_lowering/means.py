@@ -61,17 +61,22 @@ def _divided(
 ) -> jax.Array:
     """Where `total` is not finite, the terms are added again at a scale that cannot overflow."""
 
-    def overflowed(mean: jax.Array) -> jax.Array:
-        return ~jnp.isfinite(mean) & (counts > 1)
+    def again(total: jax.Array) -> jax.Array:
+        overflowed = ~jnp.isfinite(total) & (counts > 1)
+        return jnp.where(overflowed, _grown(_quotient(shrunk(), counts)), _quotient(total, counts))
 
-    def again(mean: jax.Array) -> jax.Array:
-        return jnp.where(overflowed(mean), _grown(exact_quotient(shrunk(), counts)), mean)
+    if not call.total_may_overflow(total.dtype):
+        return _quotient(total, counts).astype(call.dtype)
+    if call.target.plain_graph:
+        return again(total).astype(call.dtype)
+    # The gate stands before the division, so that XLA can do both in place.
+    needed = ~jnp.isfinite(total.sum())
+    divisors = jnp.where(needed, 1, counts)
+    return _quotient(gates.when(needed, again, total), divisors).astype(call.dtype)
 
-    mean = jnp.where(counts > 1, exact_quotient(total, counts), total)
-    if call.total_may_overflow(total.dtype):
-        always = call.target.plain_graph
-        mean = again(mean) if always else gates.when(overflowed(mean).any(), again, mean)
-    return mean.astype(call.dtype)
+
+def _quotient(total: jax.Array, counts: jax.Array) -> jax.Array:
+    return jnp.where(counts > 1, exact_quotient(total, counts), total)
 
 
 def _grown(mean: jax.Array) -> jax.Array:

@@ -17,12 +17,12 @@ from jax.interpreters import partial_eval
 from jaxscatter._cpu import schedule
 from jaxscatter._cpu.formats import RESULT
 from jaxscatter._cpu.nests import Buffer, Plan
-from jaxscatter._dtypes import arithmetic_dtype, is_inexact, widen
+from jaxscatter._dtypes import arithmetic_dtype, is_inexact, position_dtype, widen
 from jaxscatter._layout import Indexing, Layout, Shape, Side
 from jaxscatter._lowering import long_sums
 from jaxscatter._lowering.scatters import is_long_sum
-from jaxscatter._positions import ascend
-from jaxscatter._reductions import UPDATE, Reduction
+from jaxscatter._positions import ascend, keep
+from jaxscatter._reductions import ADD, UPDATE, Reduction
 from jaxscatter._terms import Sided, Term, identity
 
 
@@ -84,18 +84,11 @@ def launch(plan: Plan, arguments: Sequence[jax.Array], aliases: dict[int, int]) 
     from jaxscatter._cpu import linker  # imports LLVM
 
     kernels, words = plan.encode()
-    # A kernel sees only bytes. To add or move an axis of size 1, XLA sometimes copies an array.
-    results = [
-        jax.ShapeDtypeStruct(_squeezed(x.shape) if n in aliases.values() else (x.size,), x.dtype)
-        for n, x in enumerate(plan.results)
-    ]
+    results = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in plan.results]
     call = jax.ffi.ffi_call(linker.target_name(kernels), results, input_output_aliases=aliases)
-    outputs = call(*(x.reshape(_squeezed(x.shape)) for x in arguments), words)
-    return [x.reshape(result.shape) for x, result in zip(outputs, plan.results, strict=True)]
-
-
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
+    # A kernel sees only bytes, and XLA sometimes copies an array to add an axis of size 1.
+    arrays = (x if n in aliases else x.squeeze() for n, x in enumerate(arguments))
+    return list(call(*arrays, words))
 
 
 def _reporting(plan: Plan, where: Where) -> Plan:
@@ -107,7 +100,11 @@ def gather(
 ) -> list[jax.Array]:
     arrays, call = _describe(body, [("values", fill.dtype, shape)], arguments, where)
     plan = schedule.plan_gather(dataclasses.replace(call, fill=fill))
-    return launch(_reporting(plan, where), arrays, {})
+    if where.layout.source:  # XLA would copy the gradient of weights to move an axis of size 1
+        flat = dataclasses.replace(plan.results[0], shape=(math.prod(shape),))
+        plan = dataclasses.replace(plan, results=[flat])
+    values, *report = launch(_reporting(plan, where), arrays, {})
+    return [values.reshape(shape), *report]
 
 
 def scatter(
@@ -130,9 +127,20 @@ def scatter(
 
     table, *others = run(where) if writable else with_order_checked(run, where, dtype)
     if spills:
-        at = long_sums.sampled(where.indices[0], layout, indexing)
-        table = long_sums.add_partial_sums(table, others.pop(0), at, layout, indexing)
+        table = _with_spills_added(table, others.pop(0), others.pop(0), where)
     return [table, *others]
+
+
+def _with_spills_added(
+    table: jax.Array, sums: jax.Array, positions: jax.Array, where: Where
+) -> jax.Array:
+    layout, indices = where.layout, positions[..., None]
+    if len(layout.sizes) > 1:
+        indices = keep(positions >= 0, jnp.stack(jnp.unravel_index(positions, layout.sizes), -1))
+    indexing = where.indexing.resolved()
+    where = Where([indices], Layout.of(indexing, table.shape, sums.shape, indices.shape), indexing)
+    body = Body(identity, (table.dtype,), ADD)
+    return scatter(body, table, [("values", sums)], where, table.dtype, writable=True)[0]
 
 
 def _in_copies(
@@ -150,7 +158,7 @@ def _in_copies(
     neutral = long_sums.nothing(dtype) if sums_floats else reduction.identity(dtype)
     empty = _copy(jnp.full((1,) * (1 + start.ndim), neutral), (copies, *shape), dtype, arrays)
     plan = _reporting(schedule.plan_copies(call, copies), where)
-    stacked, *others = launch(plan, [*arrays, empty], {len(arrays): 0})
+    stacked, *others = launch(plan, *_with_no_spill_noted(call, [*arrays, empty], {len(arrays): 0}))
     old = jnp.broadcast_to(start.astype(dtype), shape)
     return [reduce(reduction.join, jnp.unstack(stacked), old), *others]
 
@@ -181,7 +189,8 @@ def sweep(
       tables: what each starts as, and its dtype.
       records: arrays with an element for each value. Each is updated in place, or given as a dtype
         if it is new. A new one holds anything at all where an index is out of range.
-      spills: whether the first table is a long sum, whose partial sums are one more result.
+      spills: whether the first table is a long sum, whose partial sums and their positions are
+        two more results.
     """
     layout = where.layout
     outputs: list[tuple[Side, np.dtype, Shape]] = [("table", x, layout.table) for _, x in tables]
@@ -204,7 +213,18 @@ def sweep(
                 starts[number] = _copy(
                     starts[number], layout.table, dtype, arrays + starts[:number]
                 )
-    return launch(_reporting(plan, where), [*arrays, *starts], aliases)
+    return launch(_reporting(plan, where), *_with_no_spill_noted(call, [*arrays, *starts], aliases))
+
+
+def _with_no_spill_noted(
+    call: schedule.Call, arrays: list[jax.Array], aliases: dict[int, int]
+) -> tuple[list[jax.Array], dict[int, int]]:
+    """A sample that is dropped is never visited, so the spills' positions must start as -1."""
+    if not call.spills:
+        return arrays, aliases
+    positions = call.spills[1]
+    none = jnp.full(positions.shape, -1, positions.dtype)
+    return [*arrays, none], aliases | {len(arrays): RESULT - positions.source}
 
 
 def _copy(
@@ -248,7 +268,9 @@ def _describe(
     inputs, indices = list(zip(sides, buffers, strict=False)), buffers[len(sides) :]
     call = schedule.Call(layout, where.indexing, body, results, inputs, indices)
     if spills:
-        dtype = results[0][1].dtype
-        sums = Buffer(RESULT - len(results), dtype, long_sums.partial_sums_shape(layout))
-        call = dataclasses.replace(call, spills=sums, fill=long_sums.nothing(dtype))
+        dtype, shape = results[0][1].dtype, long_sums.partial_sums_shape(layout)
+        sums = Buffer(RESULT - len(results), dtype, shape)
+        shape = layout.with_middle(indices[0].shape[:-1], layout.middle(shape))
+        positions = Buffer(sums.source - 1, position_dtype(layout.positions), shape)
+        call = dataclasses.replace(call, spills=[sums, positions], fill=long_sums.nothing(dtype))
     return arrays, call
