@@ -14,9 +14,9 @@ from jaxscatter._dtypes import position_dtype
 from jaxscatter._layout import Check, Indexing, Shape
 
 
-def accepted(check: Check, wraps: bool, size: Any) -> tuple[Any, Any]:
+def accepted(pads: bool, wraps: bool, size: Any) -> tuple[Any, Any]:
     """The start, or `None` if there is no lower limit, and the stop of the valid indices."""
-    if check.pads:
+    if pads:
         return None, size + 1
     return -size if wraps else 0, size
 
@@ -24,7 +24,7 @@ def accepted(check: Check, wraps: bool, size: Any) -> tuple[Any, Any]:
 def are_bad(indices: jax.Array, sizes: Shape, indexing: Indexing) -> jax.Array:
     """Whether the check refuses each tuple of canonical indices."""
     assert indexing.check
-    ranges = (accepted(indexing.check, indexing.wrap_negative, size) for size in sizes)
+    ranges = (accepted(indexing.check.pads, indexing.wrap_negative, size) for size in sizes)
     starts, stops = zip(*ranges, strict=True)
     signed = jnp.issubdtype(indices.dtype, np.signedinteger)
     width = max(indices.dtype.itemsize, *(position_dtype(stop).itemsize for stop in stops))

@@ -99,7 +99,7 @@ class SumTest(parameterized.TestCase):
         ):
             assert_sums(actual, values, ids)
 
-    @on_both()
+    @parameterized.parameters(None, *IMPLEMENTATIONS)
     def test_small_terms_after_a_large_one(self, implementation):
         values = np.float32([1, *[5e-8] * 9000])
         for length in (20, 10**6, 10**7):  # the last is vast beside the updates

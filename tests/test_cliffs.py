@@ -66,8 +66,30 @@ class ConsumerTest(parameterized.TestCase):
         ours = temporary(partial(program, partial(js.gather_slices, axis=1)), *arguments)
         self.assertLess(ours, 1.1 * temporary(partial(program, lambda x, c: x[:, c]), *arguments))
 
+    def test_products_of_rows(self):
+        arguments = array(5000, 64), array(20_000, 3, dtype=np.int32)
+        self.assertLess(temporary(lambda x, i: js.gather_slices(x, i).prod(1), *arguments), MIB)
+
 
 class DerivativeTest(parameterized.TestCase):
+    @parameterized.product(count=(64, 2048), call=("gather", "gather_reduce"))
+    def test_lookups_in_a_loop_add_straight_to_their_gradient(self, count, call):
+        def loss(table, ids):
+            def read(total, i):
+                rows = (
+                    js.gather_slices(table, i)
+                    if call == "gather"
+                    else js.gather_reduce(table, i, 0 * i, 1)
+                )
+                return total + rows.sum(), None
+
+            return jax.lax.scan(read, 0.0, ids)[0]
+
+        table, ids = jnp.ones((40_000, 64)), np.random.default_rng(0).zipf(1.5, (3, count)) % 40_000
+        compiled = jax.jit(jax.grad(loss)).lower(table, ids).compile()
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, table.nbytes // 2)
+        assert_close(compiled(table, ids)[:, 0], np.bincount(ids.ravel(), minlength=40_000))
+
     @parameterized.parameters("max", "min", "mul", "mean", "update", "add")
     def test_a_scan_keeps_no_table_for_each_step(self, reduction):
         def loss(table, ids, updates):

@@ -58,6 +58,17 @@ def dealt(call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Arra
     return scatter(table, sums, at, short.replace(most_at_one_position=most), ADD)
 
 
+def summed_apart(
+    call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Array
+) -> jax.Array:
+    """Gathers each position's sum in the place of its last update, so one plain scatter remains."""
+    layout, indexing = call.layout, call.indexing
+    slots = last_writer(indices, layout, indexing)[..., None]
+    sums = full(layout.with_middle(layout.values, (layout.updates,)), nothing(call.dtype))
+    sums = scatter(sums, updates, slots, indexing.resolved(), ADD).reshape(layout.values)
+    return scatter(table, sums, indices, indexing.replace(most_at_one_position=1), ADD)
+
+
 def _sampled(indices: jax.Array, layout: Layout, indexing: Indexing) -> jax.Array:
     """The samples' resolved indices."""
     blocks = layout.middle(partial_sums_shape(layout))

@@ -122,13 +122,15 @@ def scatter(
 
     def run(where: Where) -> list[jax.Array]:
         if body.reduction.merge and (copies := _copies(where, dtype)) > 1:
-            return _in_copies(body, start, arguments, where, dtype, copies, spills)
-        return sweep(body, [(start, dtype)], arguments, where, writable=writable, spills=spills)
+            table, *others = _in_copies(body, start, arguments, where, dtype, copies, spills)
+        else:
+            tables = [(start, dtype)]
+            table, *others = sweep(body, tables, arguments, where, writable=writable, spills=spills)
+        if spills:
+            table = _with_spills_added(table, others.pop(0), others.pop(0), where)
+        return [table, *others]
 
-    table, *others = run(where) if writable else with_order_checked(run, where, dtype)
-    if spills:
-        table = _with_spills_added(table, others.pop(0), others.pop(0), where)
-    return [table, *others]
+    return run(where) if writable else with_order_checked(run, where, dtype)
 
 
 def _with_spills_added(

@@ -74,6 +74,12 @@ def is_stored(value: Any) -> bool:
     return operation.name.removeprefix("stablehlo.") in _STORING
 
 
+def may_be_in_loop() -> bool:
+    """Of the operation that is being lowered. An inner function may be called from a loop."""
+    owner = ir.InsertionPoint.current.block.owner.operation
+    return owner.name != "func.func" or owner.attributes["sym_name"].value != "main"
+
+
 def weighted(value: Any, aval: ShapedArray, inner: int) -> tuple[Any, Any] | None:
     """The factors of `value`, if it is rows over the last `inner` axes times one weight for each.
 

@@ -7,11 +7,13 @@ import math
 from typing import Any, NamedTuple
 
 import jaxlib.version
+import numpy as np
 from jax.core import ShapedArray
 
 from jaxscatter._dtypes import is_narrow_float
 from jaxscatter._layout import Layout
 from jaxscatter._lowering import origins
+from jaxscatter._reductions import ADD, Reduction
 
 # Below these element counts a kernel saves less than it costs to compile and to lose fusion.
 SMALLEST_NATIVE_WORK = 1 << 15
@@ -20,6 +22,7 @@ OLD_XLA = jaxlib.version.__version_info__ < (0, 12, 2)
 # XLA converts a whole table of floats with fewer bytes than this at each scatter.
 _NARROWEST_IN_PLACE = 4 if OLD_XLA else 2
 _LARGEST_BUILT_TABLE = 2  # times what is read from it
+_LARGEST_CLEARED_TABLE = 16  # times what is added to it, outside a loop
 _LARGEST_BAG = 16
 _SHORT_ROW_BYTES = 64
 _CACHED_BYTES = 512 << 10
@@ -45,8 +48,25 @@ def for_sum(layout: Layout, is_long: bool) -> Preference:
     return by_size(layout)
 
 
-def for_scatter(layout: Layout, is_long: bool, table: Any, aval: ShapedArray) -> Preference:
+def for_new_sum(layout: Layout, dtype: np.dtype) -> Preference | None:
+    """For a sum into zeros. If that is then added to an array, XLA scatters straight into it.
+
+    The gradient of a lookup in a loop is such a sum, and a kernel would make it pass over the whole
+    table at each step.
+    """
+    largest = (1 if origins.may_be_in_loop() else _LARGEST_CLEARED_TABLE) * math.prod(layout.values)
+    if math.prod(layout.table) > max(largest, SMALLEST_NATIVE_WORK) and not is_narrow_float(dtype):
+        return Preference(False, "XLA can add these few updates straight to a running total")
+    return None
+
+
+def for_scatter(
+    layout: Layout, reduction: Reduction, is_long: bool, table: Any, aval: ShapedArray
+) -> Preference:
     """`table` is the lowered value, and `aval` its type."""
+    is_new_sum = reduction is ADD and origins.find(table, aval).aval.size == 1
+    if is_new_sum and (preference := for_new_sum(layout, aval.dtype)):
+        return preference
     preference = for_sum(layout, is_long)
     if is_narrow_float(aval.dtype) and aval.dtype.itemsize < _NARROWEST_IN_PLACE:
         slow_in_xla = aval.size >= SMALLEST_NATIVE_WORK
@@ -71,13 +91,11 @@ def for_gather(layout: Layout, table: Any, aval: ShapedArray) -> Preference:
     if not by_size(layout).native:
         return by_size(layout)
     lengths = [size for size in layout.middle(layout.values) if size > 1]
-    in_bags = len(lengths) > 1 and lengths[-1] <= _LARGEST_BAG
+    if len(lengths) > 1 and lengths[-1] <= _LARGEST_BAG:
+        return Preference(False, "XLA can reduce such small bags without storing them")
     is_cached = aval.size * aval.dtype.itemsize <= _CACHED_BYTES
-    is_short = layout.contiguous_row * aval.dtype.itemsize < _SHORT_ROW_BYTES
-    if is_short and (in_bags or is_cached):
-        return Preference(
-            False, "XLA reads such short rows into the next step without storing them"
-        )
+    if is_cached and layout.contiguous_row * aval.dtype.itemsize < _SHORT_ROW_BYTES:
+        return Preference(False, "XLA can use such short rows without storing them")
     return for_reading(layout, table, aval) or by_size(layout)
 
 

@@ -42,7 +42,7 @@ def choose(call: Scatter) -> Rewrite | None:
     if call.indexing.implementation == "gpu" and (rewrite := gpu.choose(call)):
         return rewrite
     if call.is_long_sum and not target.native:
-        return long_sums.dealt
+        return long_sums.summed_apart if call.sums_apart else long_sums.dealt
     if call.reduction is SUB and target.devices > 1:  # XLA would gather the updates
         return _negated
     if target.loses_tables and call.layout.updates != 1:

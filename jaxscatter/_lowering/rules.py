@@ -33,7 +33,7 @@ from jaxscatter._primitives.guards import Guard, guard_p
 from jaxscatter._primitives.product import Slopes
 from jaxscatter._primitives.shapes import fused_layout, result_side, split
 from jaxscatter._primitives.shortcuts import Shortcut, shortcut_p
-from jaxscatter._reductions import MEAN, UPDATE
+from jaxscatter._reductions import ADD, MEAN, UPDATE
 from jaxscatter._terms import Sided, identity
 
 
@@ -149,7 +149,9 @@ def _scatter_rule(ctx: Any, *values: Any, **params: Any) -> Any:
     layout = Layout.of(indexing, *(aval.shape for aval in ctx.avals_in))
     place = _place(ctx, layout, ("table", "values"), "table")
     is_long = is_long_sum(layout, indexing, reduction, dtype)
-    prefer = partial(preferences.for_scatter, layout, is_long, values[0], ctx.avals_in[0])
+    prefer = partial(
+        preferences.for_scatter, layout, reduction, is_long, values[0], ctx.avals_in[0]
+    )
     chosen = (
         target.for_shards(ctx, indexing) if place else target.choose(ctx, indexing, layout, prefer)
     )
@@ -194,6 +196,8 @@ def _fused_rule(ctx: Any, *values: Any, **params: Any) -> Any:
         for own, value, aval in zip(sides, values, ctx.avals_in, strict=False):
             if own == "source" and (preference := preferences.for_reading(layout, value, aval)):
                 return preference
+        if layout.source and reduction is ADD and (few := preferences.for_new_sum(layout, dtype)):
+            return few
         return preferences.for_sum(
             layout, is_long_sum(layout, indexing, reduction or UPDATE, dtype)
         )

@@ -14,7 +14,7 @@ from jaxscatter._layout import Indexing, Layout
 from jaxscatter._lowering.target import Target
 from jaxscatter._primitives import scatter
 from jaxscatter._primitives.duplicates import touches_little
-from jaxscatter._reductions import MEAN, UPDATE, Reduction
+from jaxscatter._reductions import ADD, MEAN, UPDATE, Reduction
 from jaxscatter._samples import LONGEST_PLAIN_SUM
 
 _DENSE = 1000  # updates for each position, from which a float64 table costs next to nothing
@@ -51,6 +51,14 @@ class Scatter:
         return is_long_sum(self.layout, self.indexing, self.reduction, self.dtype)
 
     @property
+    def sums_apart(self) -> bool:
+        """Whether a long sum was left to XLA on one CPU only because its table is large."""
+        layout, target = self.layout, self.target
+        is_declined = target.ordered and not (target.native or target.in_shards)
+        is_few = layout.is_static and math.prod(layout.table) > math.prod(layout.values)
+        return self.reduction is ADD and self.is_long_sum and is_declined and is_few
+
+    @property
     def would_race(self) -> bool:
         """Whether a plain scatter could break the promise of the same bits on every run."""
         rounds = self.reduction.rounds and is_inexact(self.dtype) and self.may_collide
@@ -81,7 +89,7 @@ class Scatter:
         layout, target = self.layout, self.target
         if self.reduction is MEAN and not target.native and self.total_may_overflow(np.dtype("f4")):
             return True
-        if not self.is_long_sum or self.would_race:  # a tree does not stall
+        if not self.is_long_sum or self.would_race or self.sums_apart:
             return False
         if (
             not layout.is_static

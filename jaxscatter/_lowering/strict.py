@@ -125,7 +125,7 @@ def _raise_if_bad(guard: Guard, report: jax.Array | None) -> None:
     assert check
     for argument, indices, sizes in zip(check.arguments, guard.indices, guard.sizes, strict=True):
         limits = [
-            (*_ranges.accepted(check, wraps, n), _ranges.complaint(check, argument, wraps, n))
+            (*_ranges.accepted(check.pads, wraps, n), _ranges.complaint(check, argument, wraps, n))
             for n in sizes
         ]
         table = range_check.encode(indices.dtype, indices.size // len(sizes), limits)

@@ -1,6 +1,6 @@
 """Checks and conversions of indices."""
 
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -64,12 +64,16 @@ def _way_to_integers(argument: str, array: Array) -> str:
     )
 
 
-def concrete_extreme(indices: Array, which: Literal["min", "max"]) -> int:
-    """Of concrete indices. Arrays on an accelerator are reduced there."""
+def value_range(indices: Array, *, least: bool = True) -> tuple[int, int]:
+    """The least, if it is wanted, and the greatest of concrete indices.
+
+    Arrays on an accelerator are reduced there.
+    """
     if isinstance(indices, jax.Array) and not _is_on_host(indices):
         with jax.ensure_compile_time_eval():
-            return int(getattr(indices, which)())
-    return int(getattr(np.asarray(indices), which)())
+            return int(indices.min()) if least else 0, int(indices.max())
+    host = np.asarray(indices)
+    return int(host.min()) if least else 0, int(host.max())
 
 
 def segment_count(name: str, num_segments: Any, ids: Array) -> Any:
@@ -80,7 +84,7 @@ def segment_count(name: str, num_segments: Any, ids: Array) -> Any:
             f"{name}: num_segments cannot be inferred from traced segment_ids, because it sets "
             "the result's shape. Pass num_segments as a Python integer."
         )
-    inferred = max(0, concrete_extreme(ids, "max") + 1) if ids.size else 0
+    inferred = max(0, value_range(ids, least=False)[1] + 1) if ids.size else 0
     if inferred > _MOST_INFERRED_SEGMENTS:
         raise ValueError(
             f"{name}: the largest segment id implies num_segments={inferred}, past the limit "
@@ -99,16 +103,14 @@ def prepare(
     """
     if is_traced(indices):
         return indices, options
-    if (check := options.check(name, argument)) and all(isinstance(n, int) for n in form.sizes):
-        _check_range(check, indices, form, options.wrap_negative_indices)
+    if options.is_strict and not any(map(jax.export.is_symbolic_dim, form.sizes)):
+        _check_range(name, argument, indices, form, options)
         options = options._replace(mode="drop", pads=False)
     if indices.dtype.itemsize < 8 or (jax.config.jax_enable_x64 and indices.dtype != object):  # type: ignore[attr-defined]
         return indices, options
 
     host, room = np.asarray(indices), np.iinfo(jax.dtypes.canonicalize_dtype(np.int64))
-    low, high = (
-        (concrete_extreme(host, "min"), concrete_extreme(host, "max")) if host.size else (0, 0)
-    )
+    low, high = value_range(host) if host.size else (0, 0)
     if low < room.min or high > room.max:
         if options.mode == "wrap":
             host = host % np.maximum(form.limits(host.ndim), 1).astype(host.dtype)
@@ -150,20 +152,21 @@ def _is_on_host(array: jax.Array) -> bool:
     return array.is_fully_addressable and next(iter(array.devices())).platform == "cpu"
 
 
-def _check_range(check: Check, indices: Array, form: Form, wraps: bool) -> None:
+def _check_range(name: str, argument: str, indices: Array, form: Form, options: Options) -> None:
     if indices.size == 0 or not form.sizes:
         return
-    start, stop = _ranges.accepted(check, wraps, min(form.sizes))
-    if concrete_extreme(indices, "max") < stop and (
-        start is None or start <= concrete_extreme(indices, "min")
-    ):
+    pads, wraps = options.pads, options.wrap_negative_indices
+    start, stop = _ranges.accepted(pads, wraps, min(form.sizes))
+    low, high = value_range(indices, least=start is not None)
+    if high < stop and (start is None or start <= low):
         return
 
     host = np.asarray(indices)
     sizes = np.broadcast_to(form.limits(host.ndim), host.shape)
-    starts, stops = _ranges.accepted(check, wraps, sizes)
+    starts, stops = _ranges.accepted(pads, wraps, sizes)
     bad = np.asarray((host >= stops) | (starts is not None and host < starts))
     if bad.any():
         place = tuple(map(int, np.unravel_index(bad.argmax(), host.shape)))
-        before, after = _ranges.complaint(check, check.arguments[0], wraps, int(sizes[place]))
+        check = Check(name, (argument,), pads)
+        before, after = _ranges.complaint(check, argument, wraps, int(sizes[place]))
         raise IndexError(f"{before}{host[place]} at position {place}{after}")

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxscatter import _primitives
 from jaxscatter._dtypes import arithmetic_dtype, float_dtype, is_narrow_float, kind
-from jaxscatter._layout import Indexing, Layout, Shape, Side
+from jaxscatter._layout import Layout, Shape, Side
 from jaxscatter._meshes import repeated, sharded_like, spans_devices, splits
 from jaxscatter._ops import canonical, forms, values
 from jaxscatter._ops import indices as index_checks
@@ -28,7 +28,6 @@ from jaxscatter._terms import Term, identity
 
 _NAME = "gather_reduce"
 _OFFERED = (ADD, MEAN, MIN, MAX)
-_SHORTEST_ORDERED_ROW = 64  # on shorter rows, putting the edges in order costs more than it saves
 
 
 def gather_reduce(
@@ -95,7 +94,7 @@ def gather_reduce(
         fill_value = values.as_fill(_NAME, fill_value, dtype)
     if reading == writing:  # both ends have been checked, or neither has
         checked = reading
-    order = order_of(segment_ids)
+    order = order_of(segment_ids) if checked.deterministic else None  # where it spares a sort
     return _reduce(data, sources, ids, order, weights, fill_value, form, checked, row.name)
 
 
@@ -140,7 +139,7 @@ def _reduce(
     ids, indexing = canonical.address(_NAME, "segment_ids", ids, form, options)
     indexing = indexing.replace(check=options.check(_NAME, "segment_ids", "sources"))
     per_edge = weights if side == "values" else None
-    if order is not None and merges and _gains_from_order(data, per_edge, indexing):
+    if order is not None and merges and indexing.mode == "drop" and _are_light(per_edge, data):
         order, ids = (x.reshape(ids.shape) for x in verified(order, ids.ravel(), *form.sizes))
         permuting = indexing.resolved(unique=True)
         sources = _primitives.gather(sources[..., 0], order, permuting, order.shape[:-1])[..., None]
@@ -174,12 +173,10 @@ def _reduce(
     return canonical.placed(result, options)
 
 
-def _gains_from_order(data: jax.Array, weights: jax.Array | None, indexing: Indexing) -> bool:
+def _are_light(weights: jax.Array | None, data: jax.Array) -> bool:
     """Weights that are nearly as large as the edges' rows are never copied to put them in order."""
     row, own = math.prod(data.shape[1:]), 1 if weights is None else math.prod(weights.shape[1:])
-    if indexing.mode != "drop" or not (isinstance(row, int) and isinstance(own, int)):
-        return False
-    return (own == 1 or 8 * own <= row) and (indexing.deterministic or row >= _SHORTEST_ORDERED_ROW)
+    return own == 1 or (isinstance(row, int) and 8 * own <= row)
 
 
 def _with_all_axes(weights: jax.Array, edges: Shape, data: Shape) -> jax.Array:

@@ -21,7 +21,7 @@ from jaxscatter._dtypes import (
 from jaxscatter._layout import Shape
 from jaxscatter._meshes import sharded_like
 from jaxscatter._ops.forms import as_length
-from jaxscatter._ops.indices import as_indices, check_limits, concrete_extreme
+from jaxscatter._ops.indices import as_indices, check_limits, value_range
 from jaxscatter._ops.options import ExecutionOptions, ReductionName, parse_options
 from jaxscatter._ops.values import Array, Input, as_data, as_dtype, is_traced, unsharded
 from jaxscatter.frontends import _torch_starts as starts
@@ -297,7 +297,7 @@ def _check_out(name: str, out: Array, expected: Shape) -> None:
 
 def _largest(index: Array) -> int:
     """Of a concrete index, or -1 if it holds nothing but padding."""
-    return max(concrete_extreme(index, "max"), -1) if index.size else -1
+    return max(value_range(index, least=False)[1], -1) if index.size else -1
 
 
 def _inferred_dim_size(name: str, index: Array) -> int:
