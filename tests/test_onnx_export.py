@@ -353,6 +353,37 @@ def test_a_symbolic_batch_of_symbolic_rows():
     check(sums, data, IDS, expected=expected, symbols={3: "B", 2: "F"})
 
 
+@pytest.mark.parametrize("fill", [0.0, -0.0, 7.0])
+def test_a_gather_keeps_the_sign_of_zero(fill):
+    arguments = np.float32([-0.0, 0.0]), np.int32([0, 1, 5])
+    read = partial(js.gather, mode="drop", fill_value=fill)
+    (actual,) = run(export(read, *arguments), *arguments)
+    assert_close(np.signbit(actual), np.signbit([-0.0, 0.0, fill]))
+
+
+def test_a_large_segment_id_is_marked():
+    total = partial(js.segment_sum, num_segments=2)
+    check(total, np.ones(3, "f4"), np.int32([1, 2, 3]), expected=np.array([np.nan, 1]))
+
+
+def test_a_hot_position_and_a_large_mean():
+    values, ids = np.full(200_000, 0.1, "f4"), np.zeros(200_000, "i4")
+    check(
+        partial(js.segment_sum, num_segments=9000),
+        values,
+        ids,
+        expected=np.eye(1, 9000)[0] * 20_000,
+    )
+    large = np.float32([3e38, 3e38, 1e38, 3e38])
+    for function, expected in ((js.segment_mean, [3e38, 2e38]), (js.segment_std, [0, 1e38])):
+        check(
+            partial(function, num_segments=2),
+            large,
+            np.int32([0, 0, 1, 1]),
+            expected=np.array(expected),
+        )
+
+
 def test_edges_along_two_symbolic_axes():
     arguments = floats(4, 5), SOURCES[:6].reshape(2, 3), IDS[:6].reshape(2, 3)
     check(

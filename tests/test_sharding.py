@@ -358,6 +358,33 @@ class ShardMapTest(parameterized.TestCase):
         assert_trees_close(actual, on_one_device(name), 1e-5)
 
 
+def test_conflicting_shardings_on_three_automatic_axes():
+    program = """if True:
+        import jax, numpy as np, jaxscatter as js
+        from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+        jax.config.update("jax_num_cpu_devices", 8)
+        mesh = jax.make_mesh((2, 2, 2), ("x", "y", "z"), (AxisType.Auto,) * 3)
+        random = np.random.default_rng(0)
+
+        @jax.jit
+        @jax.grad
+        def gradient(floats, sources, ids):
+            x, w = floats
+            return js.gather_reduce(x, sources, ids, 8, weights=w, reduction="max").clip(0).sum()
+
+        for weights, specs in (
+            ((16,), (P("x", "y"), P("y"), P("y"), P(("x", "z")))),
+            ((16, 8), (P(None, "y"), P(("y", "z"), "x"), P(("x", "z")), P("z"))),
+        ):
+            whole = [random.random(shape, "f4") for shape in ((8, 8), weights)]
+            whole += list(random.integers(0, 9, (2, 16)))
+            parts = [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(whole, specs)]
+            actual, expected = (gradient(xs[:2], *xs[2:]) for xs in (parts, whole))
+            print(all(map(np.allclose, actual, expected)))
+    """
+    assert output_of(start_python("-c", program, JAX_PLATFORMS="cpu")).split() == ["True"] * 2
+
+
 def test_two_processes_match_one():
     environment = {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
     output = output_of(start_python("examples/distributed.py", "--steps=40", **environment))

@@ -131,8 +131,10 @@ def _gather_rule(
     if layout.is_empty:
         return _lower(ctx, lambda *_: full(shape, scalar), values)
     if not on_kernel:
-        return _lower(
-            ctx, partial(xla.gather, layout=layout, indexing=indexing, fill=scalar), values
+        read = partial(xla.gather, layout=layout, indexing=indexing, fill=scalar)
+        results = _lower(ctx, read, values)
+        return (
+            xla.sharded_by_arguments(*results) if target.miscompiles_rows(ctx, layout) else results
         )
 
     def run(_: bool, table: jax.Array, indices: jax.Array) -> jax.Array:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import mlir
@@ -98,6 +99,17 @@ def can_raise(ctx: Any) -> bool:
     shards = axes.mesh.size if isinstance(axes, mlir.SPMDAxisContext) else 1
     on_one_cpu = shards == 1 and _why_not_one_cpu(module) is None
     return on_one_cpu and _MAY_RAISE.get() and abi.is_compatible()
+
+
+def miscompiles_rows(ctx: Any, layout: Layout) -> bool:
+    """Whether XLA could fail to partition a gather of rows.
+
+    It does on three mesh axes, if the result's users split its rows in a way that the indices are
+    not split.
+    """
+    mesh = ctx.avals_out[0].sharding.mesh
+    splitting = [name for name in mesh.auto_axes if mesh.shape[name] > 1]
+    return len(splitting) >= 3 and layout.row != 1 and jax.config.jax_use_shardy_partitioner  # type: ignore[attr-defined]
 
 
 def _has_float64(module: mlir.ModuleContext) -> bool:

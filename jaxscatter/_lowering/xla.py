@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
 
 from jaxscatter._layout import Indexing, Layout
 from jaxscatter._lowering.preferences import OLD_XLA
@@ -68,6 +70,13 @@ def gather(
     numbers = lax.GatherDimensionNumbers(*dataclasses.astuple(dimensions))
     values = lax.gather(table, coordinates, numbers, slice_sizes, mode="clip")
     return jnp.where(in_range, values, fill) if indexing.mode == "drop" else values
+
+
+def sharded_by_arguments(values: ir.Value) -> list[ir.Value]:
+    """Keeps the shardings of a lowered gather's users from reaching back to the gather itself."""
+    direction = int(sdy.PropagationDirection.FORWARD)
+    forward = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), direction)
+    return [sdy.PropagationBarrierOp(values, forward).result]
 
 
 def scatter(

@@ -50,9 +50,12 @@ def gather(
     if in_range is None:
         return values
     # onnxruntime keeps a -0.0 only in Where's last input, and would undo a plain Not before it.
-    is_negative_zero = fill == 0 and np.signbit(fill)
     out_of_range = node("Xor", in_range, np.True_, shape=in_range.shape, dtype=np.bool_)
-    return where(in_range, values, fill) if is_negative_zero else where(out_of_range, fill, values)
+    if not (fill == 0 and np.signbit(fill)):
+        return where(out_of_range, fill, values)
+    # A product restores the sign.
+    signs = where(out_of_range, np.array(-1, fill.dtype), np.array(1, fill.dtype))
+    return where(out_of_range, abs(fill), values) * signs
 
 
 def scatter(
