@@ -52,8 +52,7 @@ OPERATORS = {
 def import_node(node: "onnx.NodeProto", opset: int) -> Callable[..., jax.Array]:
     """A JAX function of the node's inputs, which can be jitted, batched and differentiated.
 
-    An index out of range raises `IndexError` if it is concrete, and shows as the fill value if it
-    is traced, as with `mode="strict"`.
+    An index out of range is treated as with `mode="strict"`.
 
     Args:
       node: a Gather, GatherElements, GatherND, Scatter, ScatterElements, ScatterND or
