@@ -52,6 +52,7 @@ class Compiled:
     swaps: int
     atomics: int
     temporary_mib: float
+    readers: int  # of the last argument, which holds the updates
 
 
 def h100():
@@ -74,10 +75,13 @@ def compile_for(device, function, *arguments, **options):
         ptx = "".join(path.read_text() for path in pathlib.Path(dump).glob("*.ptx"))
     assert ".entry" in ptx
     text = compiled.as_text()
-    launches = re.findall(r" (?:fusion|custom-call|sort)\(", text[text.index("\nENTRY") :])
+    entry = text[text.index("\nENTRY") :]
+    launches = re.findall(r" (?:fusion|custom-call|sort)\(", entry)
+    last = re.search(rf"(%\S+) = \S+ parameter\({len(arguments) - 1}\)", entry)
+    readers = len(re.findall(rf"{re.escape(last[1])}[,)]", entry)) if last else 0
     swaps, atomics = (len(re.findall(x, ptx)) for x in (r"atom\S*\.cas", r"\s(?:atom|red)\."))
     temporary = compiled.memory_analysis().temp_size_in_bytes / MIB
-    return Compiled(len(launches), swaps, atomics, temporary)
+    return Compiled(len(launches), swaps, atomics, temporary, readers)
 
 
 def _rows(dtype="f4", positions=POSITIONS, row=(WIDTH,)):
@@ -119,23 +123,25 @@ TENTH = 330  # of the temporaries of XLA's deterministic mode
 
 # The function, its arguments, and the most kernels, atomics and MiB of temporaries. None may swap.
 OURS = {
-    "add, scalars": (_scatter("add"), _rows(row=()), 1, 1, 1),
-    "add": (_scatter("add"), _rows(), 2, 1, 2),
-    "add, int32": (_scatter("add"), _rows("i4"), 5, 4, 1),
-    "add, bfloat16": (_scatter("add"), _rows(BF16), 4, 1, 60),
-    "update": (_scatter("update"), _rows(), 7, 1, 8),
-    "update, bfloat16": (_scatter("update"), _rows(BF16), 7, 1, 8),
+    "add, scalars": (_scatter("add"), _rows(row=()), 3, 1, 1),
+    "add": (_scatter("add"), _rows(), 17, 9, 64),
+    "add, into 2^20 rows": (_scatter("add"), _rows(positions=UPDATES), 18, 10, 16),
+    "mean": (_segments("mean"), _rows(), 6, 5, 100),
+    "add, int32": (_scatter("add"), _rows("i4"), 6, 4, 1),
+    "add, bfloat16": (_scatter("add"), _rows(BF16), 18, 9, 105),
+    "update": (_scatter("update"), _rows(), 8, 1, 8),
+    "update, bfloat16": (_scatter("update"), _rows(BF16), 8, 1, 8),
     "add, deterministic": (_scatter("add", **ORDERED), _rows(), 45, 0, TENTH),
     "add, deterministic, bfloat16": (_scatter("add", **ORDERED), _rows(BF16), 45, 0, TENTH),
     "gradient of a gather, deterministic": (_lookup_gradient, _rows(), 45, 0, TENTH),
     "gather_reduce, deterministic": (_messages, _rows(), 45, 0, TENTH),
-    'add, 16 bins, "gpu"': (_scatter("add", **GPU), _rows(positions=16, row=()), 5, 0, 8),
+    'add, 16 bins, "gpu"': (_scatter("add", **GPU), _rows(positions=16, row=()), 5, 0, 9),
     'add, 256 bins, "gpu"': (_scatter("add", **GPU), _rows(positions=256, row=()), 6, 1, 1),
-    'add, hot rows, "gpu"': (_scatter("add", **GPU), _rows(), 10, 3, 16),
+    'add, hot int32 rows, "gpu"': (_scatter("add", **GPU), _rows("i4"), 14, 12, 16),
     'min, "gpu"': (_scatter("min", **GPU), _rows(), 11, 12, 70),
     'max, bfloat16, "gpu"': (_scatter("max", **GPU), _rows(BF16), 12, 12, 80),
-    'argmax, "gpu"': (_segments("argmax", **GPU), _rows(), 10, 12, 120),
-    'max and backward, "gpu"': (_with_backward(_segments("max", **GPU)), _rows(), 13, 12, 200),
+    'argmax, "gpu"': (_segments("argmax", **GPU), _rows(), 11, 12, 120),
+    'max and backward, "gpu"': (_with_backward(_segments("max", **GPU)), _rows(), 16, 12, 200),
 }
 # These show that the counts can tell: a minimum must swap, and the last must be large.
 BUILTINS = {
@@ -166,6 +172,7 @@ def main():
         assert (
             not x.swaps and x.kernels <= kernels and x.atomics <= atomics and x.temporary_mib <= mib
         ), x
+        assert name != "add" or x.readers == 1, x
 
 
 if __name__ == "__main__":

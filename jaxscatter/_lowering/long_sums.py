@@ -40,7 +40,7 @@ def dealt(call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Arra
     layout, axis = call.layout, call.layout.outer
     # Dealing spares the atomics at a hot position too, so it needs none of the "gpu" algorithms.
     indexing = call.indexing.replace(implementation="xla")
-    slots, at = _slots(indices, layout, indexing)
+    slots, leaders, at = _slots(indices, layout, indexing)
     coordinates, _ = resolve(indices, layout.sizes, indexing)
     sums = full(partial_sums_shape(layout), nothing(call.dtype))
     short = indexing.resolved().replace(most_at_one_position=LONGEST_PLAIN_SUM)
@@ -54,8 +54,13 @@ def dealt(call: Scatter, table: jax.Array, updates: jax.Array, indices: jax.Arra
     else:
         table = fold(table, updates, keep(slots < 0, coordinates))
         sums = fold(sums, updates, slots[..., None])
+
+    # Each position's partial sums are joined in its leader's place, so one plain scatter remains.
     most = -(-most_at_one_position(layout, indexing) // BLOCK)
-    return scatter(table, sums, at, short.replace(most_at_one_position=most), ADD)
+    wide = np.promote_types(call.dtype, np.float64) if call.target.has_float64 else call.dtype
+    joining, empty = short.replace(most_at_one_position=most), full(sums.shape, nothing(wide))
+    totals = scatter(empty, sums.astype(wide), leaders, joining, ADD).astype(call.dtype)
+    return scatter(table, totals, at, short, ADD)
 
 
 def summed_apart(
@@ -98,8 +103,8 @@ def _extends_table(call: Scatter) -> bool:
     )
 
 
-def _slots(indices: jax.Array, layout: Layout, indexing: Indexing) -> tuple[jax.Array, jax.Array]:
-    """Each update's partial sum or -1, and each partial sum's resolved index."""
+def _slots(indices: jax.Array, layout: Layout, indexing: Indexing) -> tuple[jax.Array, ...]:
+    """Each update's partial sum or -1, each partial sum's leader, and each sample's index."""
     layout, axis, plain = layout.per_index(), layout.outer, indexing.resolved()
     at = samples = _sampled(indices, layout, indexing)
     if layout.is_static and layout.positions > SORT_COST * layout.updates:
@@ -122,5 +127,4 @@ def _slots(indices: jax.Array, layout: Layout, indexing: Indexing) -> tuple[jax.
     leader = read(leaders, indices, layout.values, indexing)[..., None]
     choices = jnp.maximum(read(counts, leader, layout.values), 1)
     lot = (scrambled(ordinals(layout).astype(np.uint32)) >> 1).astype(choices.dtype)
-    columns = [read(full(shape, x), owners, shape) for x in jnp.unstack(at, axis=-1)]
-    return read(last, leader, layout.values) - lot % choices, jnp.stack(columns, -1)
+    return read(last, leader, layout.values) - lot % choices, owners, at

@@ -53,9 +53,9 @@ def marked_by_fill(
 
 
 def can_carry_mark(call: Scatter, can_raise: bool) -> bool:
-    """Not before a kernel, for which the marked updates would have to be stored."""
+    """Not before a kernel or a sort, for which the marked updates would have to be stored."""
     plain = not (can_raise or call.indexing.unique or call.target.native or call.target.in_shards)
-    return plain and has_nan(call.dtype) and call.reduction is not UPDATE
+    return plain and has_nan(call.dtype) and call.reduction is not UPDATE and not call.would_race
 
 
 def carrying_mark(
