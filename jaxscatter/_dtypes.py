@@ -107,10 +107,16 @@ def extreme(dtype: DTypeLike, *, highest: bool) -> np.ndarray:
 
 
 def default_fill(dtype: DTypeLike) -> np.ndarray:
-    """The value that stands for a bad index, as in `jax.numpy`."""
+    """What an index out of range reads, as in `jax.numpy`."""
     if is_inexact(dtype):
         return np.array(np.nan, dtype)
     return extreme(dtype, highest=not jnp.issubdtype(dtype, np.signedinteger))
+
+
+def mark_of(dtype: DTypeLike) -> np.ndarray:
+    """What marks a result that had a bad index. Either part of a complex number shows it."""
+    is_complex = kind(dtype) == "complex"
+    return np.array(complex(np.nan, np.nan), dtype) if is_complex else default_fill(dtype)
 
 
 def decode_fill(fill: bytes | None, dtype: DTypeLike) -> np.ndarray:

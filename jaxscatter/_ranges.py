@@ -41,8 +41,10 @@ def complaint(check: Check, argument: str, wraps: bool, size: int) -> tuple[str,
     """The error message for a bad index, as the text before that index and the text after it."""
     before = f"{check.function}: {argument} holds "
     ends = f"[{-size * wraps}, {size - 1}]"
+    lanes = " Under vmap, cond and while_loop also run lanes whose results are discarded."
     if check.remedy:
-        return before, f", which is outside the valid range {ends}. {check.remedy}"
+        after = f", which is outside the valid range {ends}. {check.remedy}"
+        return before, after + lanes * check.batched
     valid = f"The valid range is {ends}" if size else "No index is valid"
     if check.pads:
         valid += f", and padding is a negative number or {size}"
@@ -51,8 +53,5 @@ def complaint(check: Check, argument: str, wraps: bool, size: int) -> tuple[str,
     else:
         remedy = 'If it is padding, pass mode="drop".'
     if check.batched:
-        remedy += (
-            " Under vmap, cond and while_loop also run lanes whose results are discarded. If the "
-            'index is in one of those, pass mode="clip".'
-        )
+        remedy += f'{lanes} If the index is in one of those, pass mode="clip".'
     return before, f", which is out of range for an axis of length {size}. {valid}. {remedy}"

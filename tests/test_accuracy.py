@@ -99,6 +99,13 @@ class SumTest(parameterized.TestCase):
         ):
             assert_sums(actual, values, ids)
 
+    @on_both(dtype=("f4", "c8"))
+    def test_the_gradient_of_a_weight_on_a_long_row(self, implementation, dtype):
+        rows = jnp.full((2, 10**6 + 3), 0.1, dtype)
+        edges = partial(js.gather_reduce, rows, [0, 1], [0, 1], implementation=implementation)
+        result, pull = jax.vjp(lambda w: edges(weights=w), jnp.ones(2, dtype))
+        assert_close(*pull(jnp.ones_like(result)), [100_000.3] * 2, 1e-4)
+
     @parameterized.parameters(None, *IMPLEMENTATIONS)
     def test_small_terms_after_a_large_one(self, implementation):
         values = np.float32([1, *[5e-8] * 9000])

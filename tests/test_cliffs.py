@@ -117,6 +117,22 @@ class DerivativeTest(parameterized.TestCase):
         of_table, of_updates = gradient(table, updates)
         assert_trees_close((of_table[:5], of_updates), gradient(table[:5], updates))
 
+    @parameterized.parameters("max", "mean", "var", "std", "logsumexp", "softmax", "log_softmax")
+    def test_a_scan_of_statistics_keeps_no_table_either(self, name):
+        fill = {} if "softmax" in name else {"fill_value": 0}
+
+        def loss(length, data, ids):
+            def step(x, i):
+                return jnp.sin(getattr(js, f"segment_{name}")(x, i, length, **fill)[:4]).sum()
+
+            return jax.lax.map(lambda pair: step(*pair), (data, ids)).sum()
+
+        random = np.random.default_rng(0)
+        arguments = random.normal(size=(200, 4)).astype("f4"), random.integers(0, 4, (200, 4))
+        sparse, dense = (jax.jit(jax.value_and_grad(partial(loss, n))) for n in (300_000, 4))
+        self.assertLess(temporary(sparse, *arguments), 16 * MIB)
+        assert_trees_close(sparse(*arguments), dense(*arguments), 1e-4)
+
     @parameterized.parameters(300, 30_000)
     def test_the_derivative_of_a_product_is_a_short_program(self, count):
         gradient = jax.grad(lambda x, ids: js.segment_prod(x, ids, 100).sum())

@@ -1,5 +1,6 @@
 """Inputs on which other libraries have gone wrong."""
 
+import re
 from functools import partial
 
 import jax
@@ -245,9 +246,12 @@ class RemedyTest(parameterized.TestCase):
     def test_masked_data(self):
         data, ids = np.ma.masked_equal([1, 3, -9999.0], -9999), np.zeros(3, int)
         for masked in (data, [data]):
-            with self.assertRaisesRegex(TypeError, r"np.where\(data.mask, -1, ids\)"):
+            with self.assertRaisesRegex(TypeError, r"np.where\(np.ma.getmaskarray\(x\), -1, ids"):
                 js.segment_mean(masked, ids, axis=-1)
-        assert_close(js.segment_mean(data.filled(0), np.where(data.mask, -1, ids)), [2])
+        unmasked = np.where(np.ma.getmaskarray(data), -1, ids.astype(int))
+        assert_close(js.segment_mean(data.filled(0), unmasked), [2])
+        with self.assertRaisesRegex(TypeError, "one column at a time"):
+            js.segment_mean(np.ma.masked_equal([[1, 2], [3, 4]], 4), [0, 1])
         assert_close(js.segment_mean(data[:2], ids[:2]), [2])  # nothing in it is masked
 
     def test_every_argument_refuses_a_mask(self):
@@ -266,12 +270,28 @@ class RemedyTest(parameterized.TestCase):
             with self.assertRaisesRegex(TypeError, "has masked entries"):
                 call()
 
+    def test_missing_indices_are_skipped_and_negative_ones_kept(self):
+        floats = np.float32([-1, nan, 1])
+        masked = np.ma.masked_equal(np.int8([-1, 9, 1]), 9)
+        for x, remedy in (
+            (floats, "np.nan_to_num(np.float64(x), nan=2**31 - 1).astype(int)"),
+            (masked, "x.astype(int).filled(2**31 - 1)"),
+        ):
+            with self.assertRaisesRegex(TypeError, re.escape(remedy)):
+                js.gather([1, 2, 3], x)
+            assert_close(js.gather([1, 2, 3], eval(remedy), mode="drop"), [3, 0, 2])
+
     def test_tuples_of_arrays(self):
         indices = np.array([0, 2]), jnp.array([1, 0])
         with self.assertRaisesRegex(TypeError, "indices is a tuple of arrays.*jnp.stack"):
             js.scatter_nd(jnp.zeros((3, 3)), indices, [5, 7])
         with self.assertRaisesRegex(TypeError, "data is a tuple of arrays.*jax.tree.map"):
             jax.jit(lambda pair: js.segment_sum(pair, [0, 0]))(indices)
+        for others in (([0, 2], [1, 0]), (range(2), [1, 0])):
+            with self.assertRaisesRegex(TypeError, "indices is a tuple of arrays"):
+                js.gather_nd(jnp.zeros((3, 3)), others)
+        with self.assertRaisesRegex(TypeError, "the array that it holds"):
+            js.gather_slices([1, 2], np.nonzero([0, 1]))
         stacked = jnp.stack(jnp.broadcast_arrays(*indices), axis=-1)
         assert_close(js.scatter_nd(jnp.zeros((3, 3)), stacked, [5, 7])[indices], [5, 7])
         assert_close(js.gather_nd(np.eye(3), (jnp.array(1), np.int8(1))), 1)  # one point

@@ -12,6 +12,7 @@ from jax.experimental import checkify
 from jax.sharding import AxisType
 
 import jaxscatter as js
+from jaxscatter.frontends import torch_scatter
 from tests.calls import CALLS, SIZES
 from tests.problems import DTYPES, INDEX_DTYPES, allows
 from tests.support import (
@@ -225,6 +226,49 @@ class MarkTest(parameterized.TestCase):
                         *(placed(mesh, x, *s) for x, s in zip(arguments, specs, strict=True))
                     )
             self.assertEqual({bool(np.isnan(x).any()) for x in jax.tree.leaves(results)}, {is_bad})
+
+    @parameterized.product(reduction=("add", "mean", "mul", "max"), count=(2, 9))
+    def test_resetting_position_0_keeps_the_mark(self, reduction, count):
+        def total(data, indices):
+            return js.scatter_elements(
+                data, indices, 1, reduction=reduction, include_self=False
+            ).sum()
+
+        indices = jnp.zeros((1, count), int).at[0, 1].set(7)
+        self.assertTrue(np.isnan(jax.vmap(jax.grad(total), (None, 0))(jnp.ones(3), indices)).any())
+
+    def test_both_parts_of_a_complex_number_are_marked(self):
+        for function in (js.gather, partial(js.scatter_add, updates=1)):
+            result = jax.vmap(function, (None, 0))(jnp.ones(3, "c8"), jnp.array([[7]]))[0, 0]
+            self.assertTrue(np.isnan(result.real) and np.isnan(result.imag))
+
+    @parameterized.parameters(
+        "segment_sum_csr", "segment_mean_csr", "segment_max_csr", "gather_csr"
+    )
+    def test_bad_offsets_in_a_front_end(self, name):
+        def call(src, indptr):
+            if name == "gather_csr":
+                return torch_scatter.gather_csr(src[..., :2], indptr, src)
+            return jax.tree.leaves(getattr(torch_scatter, name)(src, indptr))[0]
+
+        both = jax.jit(jax.value_and_grad(lambda *xs: call(*xs).sum()))
+        for shape in ((3,), (2, 3)):
+            src, good, bad = (
+                jnp.ones(shape),
+                *(jnp.broadcast_to(jnp.array(x), shape) for x in ([0, 1, 3], [0, 9, 2])),
+            )
+            exported = jax.export.export(both)(src, good)
+            for indptr, expected in ((good, False), (bad, True)):
+                self.assertEqual(
+                    {bool(np.isnan(x).any()) for x in exported.call(src, indptr)}, {expected}
+                )
+            assert_refused(both, src, bad, match="offsets holds 9")
+
+    def test_a_front_end_raises_in_lanes_of_its_own(self):
+        softmax = jax.jit(partial(torch_scatter.scatter_softmax, dim=1, dim_size=2))
+        arguments = jnp.ones((2, 2)), jnp.array([[0, 1], [0, 7]])
+        assert_refused(softmax, *arguments, match="holds 7(?!.*vmap)")
+        self.assertTrue(np.isnan(jax.vmap(softmax)(*(x[None] for x in arguments))).any())
 
     def test_an_exported_integer_holds_the_fill_value(self):
         arguments, least = (jnp.arange(3), jnp.array([1, 7])), np.iinfo(np.int32).min

@@ -4,15 +4,14 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
-import numpy as np
 from llvmlite import ir
 
 from jaxscatter._cpu.arithmetic import INT32, POINTER, WORD, Arithmetic, declare
 from jaxscatter._cpu.formats import BATCH, BUFFER, SLAB
 from jaxscatter._cpu.kernel import Kernel
 from jaxscatter._cpu.rows import Rows, slab_words
+from jaxscatter._cpu.spills import Spills
 from jaxscatter._dtypes import arithmetic_dtype
-from jaxscatter._samples import BLOCK, place_in_block
 
 ENTRY = "entry"
 _ZERO = WORD(0)
@@ -78,7 +77,7 @@ def emit(kernel: Kernel) -> str:
     return str(module)
 
 
-class _Operation(Rows):
+class _Operation(Spills):
     """One function of (slab, a, b, c, position). Each public method emits the body of one."""
 
     def __init__(self, module: ir.Module, name: str, kernel: Kernel):
@@ -97,14 +96,14 @@ class _Operation(Rows):
         return self._locate(0) if self.kernel.indices else None
 
     def owner_of(self) -> ir.Value:
-        owners = self._owners(self._vector([self.position], INT32))
+        owners = self._owners(self.vector([self.position], INT32))
         return self.builder.zext(self.builder.extract_element(owners, WORD(0)), WORD)
 
     def screen(self) -> ir.Value:
         """A bit for each of the next 64 values that is this owner's, or not plainly in range."""
         builder, first, bits = self.builder, self.counters[2], WORD(0)
         index_type = WORD if self.kernel.indices[0].dtype.itemsize > 4 else INT32
-        owner = self._vector([self.position] * _SCREENED_LANES, INT32)
+        owner = self.vector([self.position] * _SCREENED_LANES, INT32)
         for start in range(0, 64, _SCREENED_LANES):
             position, wanted = ir.Constant(owner.type, None), []
             for axis in range(self.kernel.coordinates):
@@ -113,7 +112,7 @@ class _Operation(Rows):
                     self.counters[2] = builder.add(first, WORD(lane))
                     reads.append(self._call("read_index", WORD(axis)))
                 sizes = [self.word(SLAB.sizes + axis)] * _SCREENED_LANES
-                pair = self._vector(reads, index_type), self._vector(sizes, index_type)
+                pair = self.vector(reads, index_type), self.vector(sizes, index_type)
                 wanted.append(builder.icmp_unsigned(">=", *pair))
                 if index_type is INT32:  # a negative index can pass for one into a very long axis
                     wanted.append(builder.icmp_signed("<", pair[0], ir.Constant(owner.type, None)))
@@ -128,7 +127,7 @@ class _Operation(Rows):
 
     def apply(self) -> None:
         if self.kernel.spilling:
-            self._spill_at_sample()
+            self.spill_at_sample()
         self.apply_unsampled()
 
     def apply_unsampled(self) -> None:
@@ -198,14 +197,14 @@ class _Operation(Rows):
 
         if self.kernel.spilling:
             self.counters[2] = builder.add(first, WORD(BATCH - 1))
-            with builder.if_then(self._reaches_sample(), likely=False):
+            with builder.if_then(self.reaches_sample(), likely=False):
                 each("visit", WORD(0))
                 builder.ret(builder.add(first, WORD(BATCH)))
             self.counters[2] = first
         if output.side == "table" and output.inner_step == 0 and self.kernel.coordinates == 1:
             indices = each("read_index", WORD(0))
             element = ir.IntType(8 * self.kernel.indices[0].dtype.itemsize)
-            pair = self._vector(indices, element), self._vector(indices[:1] * BATCH, element)
+            pair = self.vector(indices, element), self.vector(indices[:1] * BATCH, element)
             differing = builder.bitcast(builder.icmp_signed("!=", *pair), ir.IntType(BATCH))
             with builder.if_then(builder.icmp_signed("==", differing, differing.type(0))):
                 position = self._call("find", WORD(0))
@@ -273,59 +272,6 @@ class _Operation(Rows):
                 length = builder.mul(self.word(count), self.field(number, step))
                 self.prefetch_lines(self.address(number), length)
 
-    def rewind_samples(self) -> None:
-        """Forgets the next sample if a loop starts before the ordinal that it was sought from."""
-        if self.kernel.spilling:
-            earlier = self.builder.icmp_signed(
-                "<", self._ordinal(), self.word(SLAB.next_sample_from)
-            )
-            with self.builder.if_then(earlier):
-                self.builder.store(WORD(0), self.word_address(SLAB.next_sample))
-
-    def _spill_at_sample(self) -> None:
-        """Ordinals ascend along a loop, so until the next sample one comparison is enough."""
-        builder, spills = self.builder, len(self.kernel.buffers) - 3
-        ordinal, output = self._ordinal(), self.kernel.operands[0]
-
-        def chunk(arithmetic: Arithmetic, start: ir.Value) -> Sequence[ir.Value]:
-            total = arithmetic.load(self.element(0, start), output.dtype, repeats=False)
-            builder.store(total, self.element(spills, start), align=1)
-            return [arithmetic.load(self.word_address(SLAB.fill), output.dtype, repeats=True)]
-
-        with builder.if_then(self._reaches_sample(), likely=False):
-            self.sample = builder.udiv(ordinal, WORD(BLOCK))
-            own, later = (self._sampled(builder.add(self.sample, WORD(n))) for n in range(2))
-            following = builder.add(ordinal, self.field(spills + 2, BUFFER.inner))
-            upcoming = builder.select(builder.icmp_signed("<=", following, own), own, later)
-            builder.store(upcoming, self.word_address(SLAB.next_sample))
-            builder.store(following, self.word_address(SLAB.next_sample_from))
-            with builder.if_then(builder.icmp_signed("==", ordinal, own)):
-                noted = ir.IntType(8 * self.kernel.buffers[spills + 1].dtype.itemsize)
-                builder.store(builder.trunc(self.position, noted), self.address(spills + 1))
-                with self.each_piece():
-                    self.write_piece(chunk)
-
-    def _ordinal(self) -> ir.Value:
-        return self.builder.ptrtoint(self.address(len(self.kernel.buffers) - 1), WORD)
-
-    def _reaches_sample(self) -> ir.Value:
-        return self.builder.icmp_signed(">=", self._ordinal(), self.word(SLAB.next_sample))
-
-    def _sampled(self, block: ir.Value) -> ir.Value:
-        """The ordinal of a block's sample."""
-        builder, jaxpr = self.builder, jax.make_jaxpr(place_in_block)(np.uint32(0)).jaxpr
-        (place,) = Arithmetic(builder, 1).evaluate(jaxpr, [self._vector([block], INT32)])
-        place = builder.zext(builder.extract_element(place, WORD(0)), WORD)
-        return builder.add(builder.mul(block, WORD(BLOCK)), place)
-
-    def _vector(self, words: Sequence[ir.Value], element: ir.Type) -> ir.Value:
-        vector = ir.Constant(ir.VectorType(element, len(words)), None)
-        for lane, word in enumerate(words):
-            vector = self.builder.insert_element(
-                vector, self.builder.trunc(word, element), WORD(lane)
-            )
-        return vector
-
     def _owners(self, positions: ir.Value) -> ir.Value:
         """Deals out blocks of positions by a hash, which balances sorted and skewed indices."""
         builder = self.builder
@@ -335,9 +281,7 @@ class _Operation(Rows):
             self.word(SLAB.owners),
             WORD(16),
         )
-        shift, ratio, owners, half = (
-            self._vector([x] * positions.type.count, INT32) for x in words
-        )
+        shift, ratio, owners, half = (self.vector([x] * positions.type.count, INT32) for x in words)
         fraction = builder.lshr(builder.mul(builder.lshr(positions, shift), ratio), half)
         return builder.lshr(builder.mul(fraction, owners), half)
 

@@ -43,6 +43,7 @@ class Kernel:
       coordinates: the length of an index tuple.
       pieces, width: the shape of a row, or `None` to take that from the slab.
       fills: whether an index out of range writes the fill value to the first output.
+      sums_widely: whether a sum over a piece is too long for float32.
       loop: the function of `loops` that it specialises.
       holds: whether the output's row stays in registers while the position does not change.
       spilling: none, or where the output's row is moved at each sample, where its position is
@@ -57,6 +58,7 @@ class Kernel:
     pieces: int | None
     width: int | None
     fills: bool = False
+    sums_widely: bool = False
     loop: Loop = "direct"
     holds: bool = False
     spilling: tuple[Access, ...] = ()

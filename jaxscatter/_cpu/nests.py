@@ -10,9 +10,11 @@ import numpy as np
 from jaxscatter._cpu.formats import FIRST_NEST, MODE, NEST, PLAN, RESULT, SLAB, SLAB_RANK
 from jaxscatter._cpu.kernel import Access, Kernel, Loop, Prefetch
 from jaxscatter._layout import Indexing, Side
+from jaxscatter._samples import LONGEST_PLAIN_SUM
 
 _WIDEST_FIXED_ROW = 64  # longer rows share one kernel
 _SLOT_ALIGNMENT = 128
+_SUMMED_LANES = 16  # a row is added up in at least this many partial sums
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -222,6 +224,7 @@ class Nest:
             pieces=pieces.size if fixed else None,
             width=row.size if fixed_width else None,
             fills=self.fill is not None and not spilling,
+            sums_widely=self.sums and row.size > _SUMMED_LANES * LONGEST_PLAIN_SUM,
             loop=self.loop,
             holds=self.long_runs and fixed and fixed_width and packed and not inner.step(output),
             spilling=tuple(spilling),

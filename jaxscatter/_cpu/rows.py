@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from jaxscatter._cpu.arithmetic import INT32, POINTER, WORD, Arithmetic, declare
 from jaxscatter._cpu.formats import BUFFER, SLAB
 from jaxscatter._cpu.kernel import Access, Kernel
-from jaxscatter._dtypes import arithmetic_dtype
+from jaxscatter._dtypes import arithmetic_dtype, is_inexact
 
 _BYTE = ir.IntType(8)
 _CACHE_LINE = 64
@@ -79,6 +80,14 @@ class Rows:
     def offset(self, address: ir.Value, count: ir.Value, step: Any) -> ir.Value:
         distance = self.builder.mul(count, WORD(step) if isinstance(step, int) else step)
         return self.builder.gep(address, [distance], source_etype=_BYTE)
+
+    def vector(self, words: Sequence[ir.Value], element: ir.Type) -> ir.Value:
+        vector = ir.Constant(ir.VectorType(element, len(words)), None)
+        for lane, word in enumerate(words):
+            vector = self.builder.insert_element(
+                vector, self.builder.trunc(word, element), WORD(lane)
+            )
+        return vector
 
     def address(self, number: int) -> ir.Value:
         """Where the current piece of a buffer's row starts."""
@@ -151,7 +160,10 @@ class Rows:
     def sum_piece(self, chunk: Chunk) -> None:
         """Keeps a vector of partial sums for each length of chunk, and adds them up at the end."""
         builder, dtype = self.builder, self.kernel.operands[0].dtype
-        wide, partial_sums = arithmetic_dtype(dtype), []
+        wide = terms = arithmetic_dtype(dtype)
+        if self.kernel.sums_widely and is_inexact(terms):
+            wide = np.promote_types(terms, np.float64)
+        partial_sums = []
         before = builder.block
         for arithmetic, start in self._chunks():
             with builder.goto_entry_block():
@@ -159,7 +171,7 @@ class Rows:
                 cell = builder.alloca(arithmetic.type_of(wide))
             with builder.goto_block(before):
                 builder.store(arithmetic.zeros(wide), cell)
-            (addend,) = chunk(arithmetic, start)
+            addend = arithmetic.convert(chunk(arithmetic, start)[0], terms, wide)
             builder.store(arithmetic.add(builder.load(cell), addend, wide), cell)
             partial_sums.append((arithmetic, cell))
         single = Arithmetic(builder, 1)

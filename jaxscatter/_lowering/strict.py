@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from jaxscatter import _primitives, _ranges
-from jaxscatter._dtypes import default_fill, has_nan
+from jaxscatter._dtypes import has_nan, mark_of
 from jaxscatter._layout import Check, Indexing, Layout, Side
 from jaxscatter._lowering import gates
 from jaxscatter._lowering.preferences import SMALLEST_NATIVE_WORK
@@ -49,7 +49,7 @@ def marked_by_fill(
     check = indexing.check
     if check is None or check.pads or raises(check, dtype, can_raise):
         return indexing, fill
-    return indexing.unchecked(), default_fill(dtype).tobytes() if has_nan(dtype) else fill
+    return indexing.unchecked(), mark_of(dtype).tobytes() if has_nan(dtype) else fill
 
 
 def can_carry_mark(call: Scatter, can_raise: bool) -> bool:
@@ -66,7 +66,7 @@ def carrying_mark(
     coordinates = jnp.where(
         bad[..., None], 0, resolve(indices, call.layout.sizes, call.indexing)[0]
     )
-    updates = jnp.where(bad, default_fill(call.dtype), updates)
+    updates = jnp.where(bad, mark_of(call.dtype), updates)
     return call.replace(indexing=call.indexing.resolved()).bind(table, updates, coordinates)
 
 
@@ -87,7 +87,7 @@ def enforce(
         return x
     if 0 in x.shape + guard.shape:
         return x
-    place = partial(_marked, guard, side, default_fill(x.dtype) if mark is None else mark)
+    place = partial(_marked, guard, side, mark_of(x.dtype) if mark is None else mark)
     if not can_raise or x.size < SMALLEST_NATIVE_WORK:
         return place(x)
 

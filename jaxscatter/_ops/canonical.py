@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxscatter import _primitives
 from jaxscatter._dtypes import default_fill, has_nan, kind
-from jaxscatter._layout import Indexing, Layout, Shape
+from jaxscatter._layout import Indexing, Layout
 from jaxscatter._meshes import indices_like, sharded_like
 from jaxscatter._ops import indices as index_checks
 from jaxscatter._ops import values
@@ -25,6 +25,7 @@ from jaxscatter._ops.staging import staged
 from jaxscatter._positions import apply_mode
 from jaxscatter._primitives.definitions import full
 from jaxscatter._primitives.duplicates import count
+from jaxscatter._primitives.guards import Guard
 from jaxscatter._reductions import ON_BOOL, REDUCTIONS, SUB, UPDATE, Reduction
 
 ShapeRule = Callable[..., Form]
@@ -142,7 +143,9 @@ def _scatter(
     def run(data: jax.Array, updates: jax.Array) -> jax.Array:
         table, keeps_old = _as_table(data, form), include_self or row is UPDATE
         if not keeps_old:
-            table = _reset(table, updates.shape, indices, indexing.unchecked(), row)
+            layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
+            table = Guard.of([indices], layout, indexing).argument("table", table)
+            table = _reset(table, layout, indices, indexing.unchecked(), row)
         table = _primitives.scatter(table, updates, indices, indexing, row, include_self=keeps_old)
         return table.reshape(data.shape)
 
@@ -159,13 +162,12 @@ def _scatter(
 
 
 def _reset(
-    table: jax.Array, shape: Shape, indices: jax.Array, indexing: Indexing, row: Reduction
+    table: jax.Array, layout: Layout, indices: jax.Array, indexing: Indexing, row: Reduction
 ) -> jax.Array:
     """Puts the identity wherever an update lands, by a pass over the updates or over the table."""
-    layout = Layout.of(indexing, table.shape, shape, indices.shape)
     identity = row.identity(table.dtype)
     if layout.is_static and layout.updates <= layout.positions:
-        return _primitives.scatter(table, full(shape, identity), indices, indexing, UPDATE)
+        return _primitives.scatter(table, full(layout.values, identity), indices, indexing, UPDATE)
     return jnp.where(count(indices, layout, indexing, table) > 0, identity, table)
 
 

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxscatter import _primitives
-from jaxscatter._dtypes import KINDS, kind
+from jaxscatter._dtypes import KINDS, is_inexact, kind
 from jaxscatter._layout import Indexing, Layout, Side
 from jaxscatter._meshes import sharded_like, spans_devices
 from jaxscatter._ops import canonical, forms, values
@@ -21,10 +22,10 @@ from jaxscatter._ops.options import Options, parse_segment_options
 from jaxscatter._ops.prepared import Segments, order_of, verified
 from jaxscatter._ops.staging import staged
 from jaxscatter._primitives.definitions import full
-from jaxscatter._primitives.duplicates import count
+from jaxscatter._primitives.duplicates import count, touches_little
 from jaxscatter._primitives.guards import Guard
 from jaxscatter._primitives.shortcuts import Shortcut
-from jaxscatter._reductions import ADD, Reduction
+from jaxscatter._reductions import ADD, UPDATE, Reduction
 from jaxscatter._terms import Term, identity
 
 Pair = tuple[jax.Array, jax.Array]
@@ -118,6 +119,24 @@ class Differentiated(Shortcut):
         return Grouping(self.name, arguments[2], layout, indexing)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Recomputed(Differentiated):
+    """A statistic whose backward pass computes its tables again, so that no loop keeps them."""
+
+    statistic: "Statistic"
+    settings: tuple[Any, ...]
+
+    def results(self, layout: Layout, dtype: np.dtype) -> Sequence[tuple[Side, np.dtype]]:
+        return ((self.statistic.side, self.statistic.dtype(dtype)),)
+
+    def value(self, grouping: Grouping, data: jax.Array) -> jax.Array:
+        result = self.statistic.compute(grouping, data, *self.settings)
+        return result.astype(self.statistic.dtype(data.dtype))
+
+    def with_tangent(self, grouping: Grouping, data: jax.Array, tangent: jax.Array) -> Pair:
+        return jax.jvp(jax.checkpoint(partial(self.value, grouping)), (data,), (tangent,))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Statistic:
     """A segment operation.
@@ -125,16 +144,18 @@ class Statistic:
     Attributes:
       compute: takes a `Grouping`, the data and any further settings.
       dtype: the result's dtype from the data's.
-      per_segment: whether the result has one entry for each segment, or the data's shape.
+      side: "table" if the result has an entry for each segment, or "values" for the data's shape.
       is_one_scatter: whether `compute` is a single call, which can check the ids as it goes.
+      keeps_tables: whether its backward pass needs arrays with an entry for each segment.
     """
 
     name: str
     compute: Callable[..., jax.Array]
     kinds: tuple[str, ...] = KINDS
     dtype: Callable[[np.dtype], np.dtype] = np.dtype
-    per_segment: bool = True
+    side: Side = "table"
     is_one_scatter: bool = False
+    keeps_tables: bool = False
 
     def __call__(
         self,
@@ -202,13 +223,10 @@ def parse_segments(
     return ids, length, options._replace(indices_are_sorted=True)
 
 
-def filled(
-    name: str, result: jax.Array, counts: jax.Array, fill: jax.Array, guard: Guard
-) -> jax.Array:
-    """`result` with `fill` in its empty segments."""
+def as_table(name: str, fill: jax.Array, result: jax.Array, guard: Guard) -> jax.Array:
+    """A fill value with the type of the `result` whose empty segments it is for."""
     fill = values.broadcast(name, "fill_value", fill, result.shape, result.dtype)
-    fill = guard.argument("table", sharded_like(jax.typeof(result), fill))
-    return jnp.where(counts > 0, result, fill)
+    return guard.argument("table", sharded_like(jax.typeof(result), fill))
 
 
 @staged(4, 5, 6, 7, 8)
@@ -237,8 +255,18 @@ def _apply(
         name, ids, layout, indexing if checks_itself else indexing.unchecked(), order
     )
     guard = Guard.of([ids], layout, indexing.unchecked() if checks_itself else indexing)
-    result = statistic.compute(grouping, guard.argument("values", data), *settings).astype(dtype)
+    data = guard.argument("values", data)
+    is_sparse = touches_little(layout, indexing) and not spans_devices(data, ids)
+    if is_sparse and statistic.keeps_tables and is_inexact(data.dtype):
+        result = _Recomputed(name, statistic, settings).of(grouping, data)
+    else:
+        result = statistic.compute(grouping, data, *settings).astype(dtype)
+
     if fill is not None:
-        result = filled(name, result, grouping.count(result), fill, guard)
-    side: Side = "table" if statistic.per_segment else "values"
-    return canonical.placed(guard.result(side, result), options)
+        fill = as_table(name, fill, result, guard)
+        if is_sparse:  # so that no mask of the empty segments is kept for the backward pass
+            found = _primitives.gather(result, ids, grouping.indexing, layout.values)
+            result = _primitives.scatter(fill, found, ids, grouping.indexing, UPDATE)
+        else:
+            result = jnp.where(grouping.count(result) > 0, result, fill)
+    return canonical.placed(guard.result(statistic.side, result), options)

@@ -9,8 +9,9 @@ from jax import lax
 from jax.experimental import checkify
 
 from jaxscatter import _ranges
-from jaxscatter._dtypes import INT32_MAX, kind
+from jaxscatter._dtypes import INT32_MAX
 from jaxscatter._layout import Check, Indexing, Shape
+from jaxscatter._ops import remedies
 from jaxscatter._ops.forms import Form, as_length
 from jaxscatter._ops.options import Options
 from jaxscatter._ops.values import Array, from_python, holds_integers, is_traced
@@ -30,37 +31,7 @@ def as_indices(name: str, argument: str, indices: Any) -> Array:
         raise TypeError(f"{name}: {argument} must be integers, but is a {type(indices).__name__}.")
     raise TypeError(
         f"{name}: {argument} must be integers, but has dtype {array.dtype}. "
-        f"{_way_to_integers(argument, array)}"
-    )
-
-
-def _way_to_integers(argument: str, array: Array) -> str:
-    """A remedy that loses nothing. A cast would turn NaN into 0, and make 1.5 the same as 1."""
-    are_ids = argument == "segment_ids"
-    if array.dtype == bool:
-        if are_ids:
-            return "For one segment of False and one of True, use .astype(int)."
-        return "jnp.nonzero() turns a mask into indices."
-    if kind(array.dtype) == "float" and not is_traced(array):
-        host = np.asarray(array, np.float64)
-        present = host[~np.isnan(host)]
-        if np.all((abs(present) < 2.0**63) & (present == np.round(present))):
-            if present.size == host.size:
-                return "They are all whole numbers, so use .astype(int)."
-            if argument not in ("segment_ids", "sources", "indices"):
-                return "Replace each NaN with the number that it stands for."
-            dropping = ', and pass mode="drop", wrap_negative_indices=False' * (
-                argument == "indices"
-            )
-            return f"To make each NaN padding, use np.nan_to_num(x, nan=-1).astype(int){dropping}."
-    if are_ids and not is_traced(array):
-        return (
-            "Number the distinct values first: `ids, labels = pandas.factorize(x)` does that, and "
-            "makes missing values padding. A pandas categorical has such ids in `.cat.codes`."
-        )
-    return (
-        "Compute them as integers. A cast turns NaN into 0 and cuts fractions off, so first round "
-        "them as you intend and replace any NaN."
+        f"{remedies.for_non_integers(argument, array)}"
     )
 
 

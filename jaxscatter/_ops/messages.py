@@ -15,7 +15,7 @@ from jaxscatter._meshes import repeated, sharded_like, spans_devices, splits
 from jaxscatter._ops import canonical, forms, values
 from jaxscatter._ops import indices as index_checks
 from jaxscatter._ops.forms import Form
-from jaxscatter._ops.grouping import filled, parse_segments
+from jaxscatter._ops.grouping import as_table, parse_segments
 from jaxscatter._ops.options import IndexOptions, Options, parse_reduction
 from jaxscatter._ops.prepared import Segments, order_of, verified
 from jaxscatter._ops.staging import staged
@@ -168,7 +168,8 @@ def _reduce(
     if fill is not None:
         fill = values.broadcast(_NAME, "fill_value", fill, shape, dtype).transpose(axes)
         counts = count_edges(guard.indices, layout, indexing, result)
-        result = guard.result("table", filled(_NAME, result, counts, fill.reshape(table), guard))
+        fill = as_table(_NAME, fill.reshape(table), result, guard)
+        result = guard.result("table", jnp.where(counts > 0, result, fill))
     result = result.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes).tolist())
     return canonical.placed(result, options)
 

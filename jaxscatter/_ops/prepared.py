@@ -48,7 +48,8 @@ class Segments:
       num_segments: how many segments there are.
       order: the flat entries in a stable order by segment, or `None` in the light form, whose
         `ids` are meant to ascend.
-      sorted_ids: the segments in that order, with padding last, or `None` likewise.
+      sorted_ids: the segments in that order, with padding last, or `None` likewise. No call relies
+        on it, but programs that earlier releases exported take it.
 
     Examples:
       >>> bags = js.Segments.from_lengths([2, 0, 1])

@@ -11,23 +11,11 @@ import numpy as np
 from jaxscatter._dtypes import KINDS, kind
 from jaxscatter._layout import Check, Indexing, Shape
 from jaxscatter._meshes import as_spec, sharded_like, splits
+from jaxscatter._ops import remedies
 from jaxscatter._primitives.guards import Guard
 
 Array = jax.Array | np.ndarray
 Input = jax.typing.ArrayLike | Sequence[Any]
-
-_AS_PADDING = "To make them padding, pass x.astype(int).filled(-1)."
-_WAYS_TO_UNMASK = {
-    "segment_ids": _AS_PADDING,
-    "sources": _AS_PADDING,
-    "indices": f'{_AS_PADDING[:-1]} with mode="drop" and wrap_negative_indices=False.',
-    "updates": 'To skip them, pass x.filled(0) with their indices out of range and mode="drop".',
-    "weights": "To skip those edges, pass x.filled(0) and set their segment ids to -1.",
-    "segment data": (
-        "To leave them out, pass data.filled(0) with the ids np.where(data.mask, -1, ids). Where "
-        "the mask differs between columns, jax.vmap over the columns."
-    ),
-}
 
 
 def is_traced(x: Any) -> bool:
@@ -74,18 +62,13 @@ def from_python(name: str, argument: str, x: Any) -> Array:
 
 def _refuse_ambiguous(name: str, argument: str, x: Any) -> None:
     """NumPy would drop a mask, and stack a tuple of arrays along a new first axis."""
-    if isinstance(x, tuple) and any(getattr(item, "ndim", 0) for item in x):
-        remedy = (
-            "If each holds one coordinate, give scatter_nd or gather_nd the array "
-            "jnp.stack(jnp.broadcast_arrays(*indices), axis=-1)."
-            if argument == "indices"
-            else "To treat each on its own, use jax.tree.map. For one array, use jnp.stack."
-        )
+    # In x[[0, 1], [2, 2]] each list is one coordinate, where an array of the two has two points.
+    like_arrays = (list, range) if name.endswith("_nd") and argument == "indices" else ()
+    if isinstance(x, tuple) and any(getattr(y, "ndim", 0) or isinstance(y, like_arrays) for y in x):
+        remedy = remedies.for_tuple(argument, x)
         raise TypeError(f"{name}: {argument} is a tuple of arrays, which is ambiguous. {remedy}")
     if _has_masked_entry(x):
-        remedy = _WAYS_TO_UNMASK.get(argument, "Replace them with x.filled(value).")
-        if argument == "data" and name.startswith("segment_"):
-            remedy = _WAYS_TO_UNMASK["segment data"]
+        remedy = remedies.for_mask(name, argument, x)
         raise TypeError(
             f"{name}: {argument} has masked entries, and JAX would drop the mask. {remedy}"
         )
@@ -182,7 +165,7 @@ def _checked_to_fit(name: str, argument: str, x: Any, dtype: np.dtype) -> jax.Ar
     own, room = jnp.iinfo(x.dtype), jnp.iinfo(dtype)
     if room.min <= own.min and own.max <= room.max:
         return x
-    remedy = f"That is what {dtype} holds, so cast data to a wider dtype."
+    remedy = f"It does not fit in {dtype}, so cast data to a dtype that holds it."
     check = Check(name, (argument,), remedy=remedy)
     indexing = Indexing(0, 0, wrap_negative=room.min < 0, check=check)
     guard = Guard([x[..., None]], ((min(room.max, own.max) + 1,),), x.shape, indexing)

@@ -16,6 +16,9 @@ from jaxscatter._primitives.guards import guard_p
 from jaxscatter._primitives.shapes import split
 from jaxscatter._primitives.shortcuts import shortcut_p
 
+# Names a `vmap` of our own over a call's lanes, none of whose results is thrown away.
+OWN_LANES = "jaxscatter lanes"
+
 
 def _batch(
     primitive: Primitive,
@@ -33,7 +36,11 @@ def _batch(
 
     sided, indices = split(list(zip(arguments, dims, strict=True)), fixed_sides or params["sides"])
     indexing = params["indexing"]
-    if indexing.check and any(dim is not None for _, dim in indices):
+    if (
+        indexing.check
+        and axis_data.name != OWN_LANES
+        and any(dim is not None for _, dim in indices)
+    ):
         indexing = indexing.replace(check=dataclasses.replace(indexing.check, batched=True))
     guards_table = primitive is guard_p and sided[0][0] != "values"
     if primitive is guard_p:

@@ -18,12 +18,14 @@ from jaxscatter._dtypes import (
     is_inexact,
     widen,
 )
-from jaxscatter._layout import Shape
+from jaxscatter._layout import Check, Indexing, Shape
 from jaxscatter._meshes import sharded_like
 from jaxscatter._ops.forms import as_length
 from jaxscatter._ops.indices import as_indices, check_limits, value_range
 from jaxscatter._ops.options import ExecutionOptions, ReductionName, parse_options
 from jaxscatter._ops.values import Array, Input, as_data, as_dtype, is_traced, unsharded
+from jaxscatter._primitives.batching import OWN_LANES
+from jaxscatter._primitives.guards import Guard
 from jaxscatter.frontends import _torch_starts as starts
 from jaxscatter.frontends._torch_index import (
     Index,
@@ -267,9 +269,15 @@ def _expand(
     ends = Index(indptr, tuple(range(indptr.ndim)), indptr.ndim - 1, keywords).squeezed(shape)
     prepare: Callable[[Array], js.Segments] = partial(js.Segments.from_offsets, total=total)
     for _ in ends.spans[1:]:
-        prepare = jax.vmap(prepare)
+        prepare = jax.vmap(prepare, axis_name=OWN_LANES)
     segments = prepare(ends.positions)
     index = dataclasses.replace(ends, positions=segments.ids)
+    if is_traced(indptr) and total != 0:
+        # Where bad offsets cannot raise they make the first id bad, which "drop" would overlook.
+        firsts, check = segments.ids[..., :1], Check(name, ("indptr",), pads=True)
+        sizes = ((segments.num_segments,),)
+        guard = Guard([firsts], sizes, firsts.shape[:-1], Indexing(0, 0, check=check))
+        index = dataclasses.replace(index, guard=guard)
     return index, segments if len(ends.spans) == 1 else None
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,8 @@ from jaxscatter._ops import forms
 from jaxscatter._ops import indices as index_checks
 from jaxscatter._ops.options import ExecutionOptions, Mode, ReductionName, parse_options
 from jaxscatter._ops.values import Array, is_traced
+from jaxscatter._primitives.batching import OWN_LANES
+from jaxscatter._primitives.guards import Guard
 
 
 class Options(ExecutionOptions, total=False):
@@ -92,12 +95,14 @@ class Index:
     Attributes:
       spans: the data's axis for each axis of `positions`. It ascends, and includes `axis`.
       keywords: the options for the public functions.
+      guard: a check that those options do not make.
     """
 
     positions: Array
     spans: tuple[int, ...]
     axis: int
     keywords: Mapping[str, Any]
+    guard: Guard | None = None
 
     def squeezed(self, shape: Shape) -> "Index":
         """Drops the axes along which `positions` broadcasts to data of this shape."""
@@ -119,15 +124,27 @@ class Index:
 
         for outer, lane in reversed(list(enumerate(lanes))):
             own = [lane - outer if np.ndim(x) else None for x in arrays]
-            mapped = jax.vmap(mapped, (int(lane > self.axis), *own), lane - outer)
-        return mapped(self.positions, *arrays)
+            mapped = jax.vmap(mapped, (int(lane > self.axis), *own), lane - outer, OWN_LANES)
+        return self._guarded(partial(mapped, self.positions), *arrays)
+
+    def _guarded(self, function: Callable[..., jax.Array], *arrays: Any) -> jax.Array:
+        if self.guard is None:
+            return function(*arrays)
+        guarded = (self.guard.argument("table", x) if np.ndim(x) else x for x in arrays)
+        return self.guard.result("table", function(*guarded))
 
     def scatter(
         self, data: Array, updates: Any, reduction: ReductionName, include_self: bool = True
     ) -> jax.Array:
         keywords: Any = {**self.keywords, "reduction": reduction, "include_self": include_self}
         if len(self.spans) == data.ndim:
-            return js.scatter_elements(data, self.positions, updates, self.axis, **keywords)
+            return self._guarded(
+                lambda old, new: js.scatter_elements(
+                    old, self.positions, new, self.axis, **keywords
+                ),
+                data,
+                updates,
+            )
         return self.per_lane(
             lambda rows, axis, data, new: js.scatter_slices(data, rows, new, axis, **keywords),
             data,

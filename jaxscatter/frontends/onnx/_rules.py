@@ -15,8 +15,8 @@ from jax.extend.core import JaxprEqn, Primitive
 from jaxscatter._dtypes import (
     arithmetic_dtype,
     decode_fill,
-    default_fill,
     is_inexact,
+    mark_of,
     position_dtype,
 )
 from jaxscatter._layout import Indexing, Layout, Shape, Side
@@ -58,7 +58,7 @@ def _guard(
     if not active or 0 in x.shape + shape:
         return x
     bad = strict.are_bad(Guard(indices, sizes, shape, indexing))
-    scalar = default_fill(x.dtype) if mark is None else decode_fill(mark, x.dtype)
+    scalar = mark_of(x.dtype) if mark is None else decode_fill(mark, x.dtype)
     if sides == ("values",):
         return where(bad, scalar, x)
     layout = Layout(indexing.outer, indexing.inner, x.shape, shape, bad.shape)
