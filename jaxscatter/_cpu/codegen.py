@@ -13,7 +13,7 @@ from jaxscatter._cpu.rows import Rows, slab_words
 from jaxscatter._cpu.spills import Spills
 from jaxscatter._dtypes import arithmetic_dtype
 
-ENTRY = "entry"
+ENTRY, SPILL = "entry", "spill"
 _ZERO = WORD(0)
 _PREFETCH_BYTES = 512  # on longer rows the hardware takes over
 _RUNS_AHEAD = 8
@@ -46,6 +46,9 @@ def emit(kernel: Kernel) -> str:
 
     readers = [*map(define, (_Operation.read_index, _Operation.read_source)[: len(kernel.indices)])]
     define(_Operation.miss)
+    if kernel.spilling:
+        define(_Operation.spill)
+        module.get_global(SPILL).attributes.add("noinline")
     find, apply, prefetch = map(define, (_Operation.find, _Operation.apply, _Operation.prefetch))
     lookahead = WORD(kernel.lookahead)
     if kernel.loop == "bounds":
@@ -68,6 +71,7 @@ def emit(kernel: Kernel) -> str:
     define(_Operation.rewind_samples)
 
     rows = Rows(builder, kernel, slab)
+    builder.store(builder.ptrtoint(entry.args[0], WORD), rows.word_address(SLAB.original))
     with rows.range(rows.word(SLAB.outer), 1) as a, rows.range(rows.word(SLAB.middle), 1) as b:
         for name in ("prefetch_run", "rewind_samples"):
             builder.call(module.get_global(name), [slab, a, b, WORD(0), WORD(0)])
@@ -158,7 +162,7 @@ class _Operation(Spills):
 
     def apply_held(self) -> None:
         self.held = True
-        self.apply()
+        self.apply_unsampled()
 
     def miss(self) -> None:
         self.builder.store(WORD(1), self.word_address(SLAB.lost))
@@ -198,8 +202,9 @@ class _Operation(Spills):
         if self.kernel.spilling:
             self.counters[2] = builder.add(first, WORD(BATCH - 1))
             with builder.if_then(self.reaches_sample(), likely=False):
-                each("visit", WORD(0))
-                builder.ret(builder.add(first, WORD(BATCH)))
+                self.counters[2] = first
+                self._call("visit", WORD(0))
+                builder.ret(builder.add(first, WORD(1)))
             self.counters[2] = first
         if output.side == "table" and output.inner_step == 0 and self.kernel.coordinates == 1:
             indices = each("read_index", WORD(0))
@@ -216,6 +221,12 @@ class _Operation(Spills):
 
     def visit_run(self) -> ir.Value:
         builder, first, stop = self.builder, self.counters[2], self.position
+        if self.kernel.spilling:  # a run stops short of a sample, which is visited alone
+            with builder.if_then(self.reaches_sample(), likely=False):
+                self._call("visit", WORD(0))
+                builder.ret(builder.add(first, WORD(1)))
+            sample = builder.add(first, self.values_before_sample())
+            stop = builder.select(builder.icmp_signed("<", sample, stop), sample, stop)
         self.position = self._call("find", WORD(0))
         self._miss_if_negative(self.position, builder.add(first, WORD(1)))
         index = self._call("read_index", WORD(0))

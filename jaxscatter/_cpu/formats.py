@@ -31,11 +31,11 @@ AXIS = words("Axis", "size block divisor blocks bounds moves")
 BOUNDS = words("Bounds", "positions positions_end updates updates_end")
 
 # After the sizes of the indexed axes comes one `BUFFER` for each buffer. In the template, its
-# address is an offset.
+# address is an offset. A loop works on a private copy, in which `original` is this one's address.
 SLAB = words(
     "Slab",
     "outer middle inner pieces width task lost mode wrap_negative owners position_shift "
-    "update_shift fill fill_high next_sample next_sample_from source_size sizes",
+    "update_shift fill fill_high next_sample next_sample_from original source_size sizes",
 )
 BUFFER = words("SlabBuffer", "address outer middle inner piece position")
 MODE = words("Mode", "drop clip wrap")

@@ -159,14 +159,15 @@ def _as_constants(value: Any) -> Any:
 
 
 def _compile(sources: Sequence[str], entry: str) -> bytes:
-    """An object file that exports `entry`, with everything else inlined into it."""
+    """An object file that exports `entry`, with all but the rare spill inlined into it."""
     module, *others = map(_parse, sources)
     for other in others:
         module.link_in(other)
     for function in module.functions:
         if function.name != entry and not function.is_declaration:
             function.linkage = "internal"
-            function.add_function_attribute("alwaysinline")
+            if function.name != codegen.SPILL:
+                function.add_function_attribute("alwaysinline")
     for variable in module.global_variables:
         variable.linkage = "internal"
     options = llvm.create_pipeline_tuning_options(speed_level=2)

@@ -115,6 +115,7 @@ class Rows:
     def each_piece(self) -> Iterator[None]:
         with self.range(self.pieces(), 1) as self.piece:
             yield
+        self.piece = WORD(0)
 
     def prefetch_lines(self, address: ir.Value, length: ir.Value, reused: bool = True) -> None:
         builder = self.builder
