@@ -26,6 +26,7 @@ _LARGEST_CLEARED_TABLE = 16  # times what is added to it, outside a loop
 _LARGEST_BAG = 16
 _SHORT_ROW_BYTES = 64
 _CACHED_BYTES = 512 << 10
+_NEAREST_CACHE_BYTES = 32 << 10  # from which a kernel reads scalars faster than XLA fuses them
 _MOST_SCANNED = 8  # updates. XLA takes seconds to compile a scan of many more.
 
 
@@ -93,8 +94,9 @@ def for_gather(layout: Layout, table: Any, aval: ShapedArray) -> Preference:
     lengths = [size for size in layout.middle(layout.values) if size > 1]
     if len(lengths) > 1 and lengths[-1] <= _LARGEST_BAG:
         return Preference(False, "XLA can reduce such small bags without storing them")
-    is_cached = aval.size * aval.dtype.itemsize <= _CACHED_BYTES
-    if is_cached and layout.contiguous_row * aval.dtype.itemsize < _SHORT_ROW_BYTES:
+    table_bytes, row = aval.size * aval.dtype.itemsize, layout.contiguous_row
+    is_short = table_bytes <= _CACHED_BYTES and row * aval.dtype.itemsize < _SHORT_ROW_BYTES
+    if is_short and not (layout.row == 1 and table_bytes <= _NEAREST_CACHE_BYTES):
         return Preference(False, "XLA can use such short rows without storing them")
     return for_reading(layout, table, aval) or by_size(layout)
 

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import Primitive
 
 from jaxscatter import _primitives, _ranges
@@ -92,11 +91,10 @@ def enforce(
         return place(x)
 
     # On a CPU, the mark would be a pass of its own over the result.
-    def any_bad() -> jax.Array:
-        return are_bad(guard).any()
+    def if_bad(x: jax.Array) -> jax.Array:
+        return gates.when(are_bad(guard).any(), place, x)
 
-    needed = any_bad() if report is None else lax.cond(report != 0, any_bad, lambda: False)
-    return gates.when(needed, place, x)
+    return if_bad(x) if report is None else gates.when(report != 0, if_bad, x)
 
 
 def are_bad(guard: Guard) -> jax.Array:
