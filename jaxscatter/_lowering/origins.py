@@ -76,7 +76,7 @@ def is_stored(value: Any) -> bool:
 
 def may_be_in_loop() -> bool:
     """Of the operation that is being lowered. An inner function may be called from a loop."""
-    owner = ir.InsertionPoint.current.block.owner.operation
+    owner: Any = ir.InsertionPoint.current.block.owner.operation
     return owner.name != "func.func" or owner.attributes["sym_name"].value != "main"
 
 
