@@ -35,7 +35,7 @@ class Recipes:
     def argmax(self, x: Any) -> Any:
         places = self.library.arange(len(x), dtype=self.library.int32)[:, None]
         first = self.reduce(self.library.where(x == self.max(x)[self.ids], places, len(x)), "min")
-        return self.library.where(first < len(x), first, -1)
+        return self.library.where(first < len(x), first, -(2**31))
 
     def std(self, x: Any) -> Any:
         return self.library.sqrt(self.mean((x - self.mean(x)[self.ids]) ** 2) + 1e-30)
