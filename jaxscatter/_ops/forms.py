@@ -136,9 +136,9 @@ def segments(name: str, data: Shape, ids: Shape, axis: Any, num_segments: Any) -
     covered, values = data[axis:stop], (*data[:axis], *ids, *data[stop:])
     # As in `jax.ops`, a row has all the axes of data but the first, and data broadcasts from there.
     as_in_jax = (*ids, *data[1:])
-    if covered != ids and is_first and _broadcasts(data, as_in_jax):
+    if covered != ids and is_first and broadcasts(data, as_in_jax):
         return Form(0, len(as_in_jax) - len(ids), (num_segments,), as_in_jax)
-    if len(covered) != len(ids) or not _broadcasts(covered, ids):
+    if len(covered) != len(ids) or not broadcasts(covered, ids):
         raise ValueError(
             f"{name}: segment_ids has shape {ids}, but must match the axes of data {data} that "
             f"start at axis {axis}. Give one id for each entry along those axes, or check `axis`."
@@ -146,6 +146,6 @@ def segments(name: str, data: Shape, ids: Shape, axis: Any, num_segments: Any) -
     return Form(axis, len(data) - stop, (num_segments,), values, leading=axis)
 
 
-def _broadcasts(shape: Shape, target: Shape) -> bool:
+def broadcasts(shape: Shape, target: Shape) -> bool:
     pairs = zip(shape[::-1], target[::-1], strict=False)
     return len(shape) <= len(target) and all(own in (1, size) for own, size in pairs)

@@ -12,6 +12,7 @@ from jaxscatter._dtypes import KINDS, kind
 from jaxscatter._layout import Check, Indexing, Shape
 from jaxscatter._meshes import as_spec, sharded_like, splits
 from jaxscatter._ops import remedies
+from jaxscatter._ops.forms import broadcasts
 from jaxscatter._primitives.guards import Guard
 
 Array = jax.Array | np.ndarray
@@ -143,10 +144,7 @@ def as_fill(name: str, fill_value: Any, dtype: Any) -> Array:
 
 
 def broadcast(name: str, argument: str, x: Array, shape: Shape, dtype: Any) -> jax.Array:
-    fits = x.ndim <= len(shape) and all(
-        own in (1, size) for own, size in zip(x.shape[::-1], shape[::-1], strict=False)
-    )
-    if not fits:
+    if not broadcasts(x.shape, shape):
         raise ValueError(
             f"{name}: {argument} has shape {x.shape}, which does not broadcast to {shape}, the "
             f"shape that the indices select. Reshape or slice {argument} to fit it."
