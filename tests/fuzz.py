@@ -11,9 +11,8 @@ import jax
 import numpy as np
 from absl import app, flags
 
-from tests import fake_xla
-from tests.problems import Edges, Problem
-from tests.support import ON_CPU
+from tests.support import ON_CPU, fake_xla
+from tests.support.problems import Edges, Problem
 
 # Unconstrained draws seldom reach tiles, ranges or copies of the table.
 _DRAWS = (

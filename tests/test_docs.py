@@ -1,28 +1,17 @@
 """The examples in docstrings and in the manual run as they stand, and the site builds."""
 
-import doctest
 import re
 
-import jax
-import jax.numpy as jnp
 import pytest
 
 import jaxscatter as js
 from tests.support import ROOT, output_of, start_python
+from tests.support.doctests import run_examples
 
 pytestmark = pytest.mark.cpu
 
 DOCUMENTED = {name: getattr(js, name).__doc__ for name in js.__all__} | {"package": js.__doc__}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def run_examples(name, text):
-    test = doctest.DocTestParser().get_doctest(
-        text, {"jax": jax, "jnp": jnp, "js": js}, name, "", 0
-    )
-    result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test)
-    assert not result.failed
-    return result.attempted
 
 
 @pytest.mark.parametrize("name", DOCUMENTED)

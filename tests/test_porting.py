@@ -8,9 +8,14 @@ import pytest
 
 import jaxscatter as js
 from jaxscatter.frontends import torch, torch_scatter
-from tests import porting_documented, porting_frameworks
-from tests.porting_guide import evaluate, read_rows
-from tests.support import assert_close, output_of, start_python
+from tests.support import (
+    assert_close,
+    output_of,
+    porting_documented,
+    porting_frameworks,
+    start_python,
+)
+from tests.support.porting_guide import evaluate, read_rows
 
 ROWS = list(read_rows())
 EQUIVALENTS = [row for row in ROWS if row.theirs.stated is None]
@@ -66,7 +71,9 @@ def test_against_the_real_framework(section, tmp_path, subtests):
     if section in IN_THIS_PROCESS:
         results = porting_frameworks.results(section)
     else:
-        output_of(start_python("-m", "tests.porting_frameworks", section, tmp_path / "results"))
+        output_of(
+            start_python("-m", "tests.support.porting_frameworks", section, tmp_path / "results")
+        )
         results = pickle.loads((tmp_path / "results").read_bytes())
     assert results
     for row in ROWS:
