@@ -3,7 +3,8 @@
 There are three ways to index: one index for each element (`scatter_elements`, `gather_elements`),
 one for each slice (`scatter_slices`, `gather_slices` and the `segment_*` functions), and index
 tuples (`scatter_nd`, `gather_nd`). `gather_reduce` gathers, weighs and reduces in one pass, and
-`Segments` prepares ids for reuse. The functions share these keywords:
+`Segments` prepares ids for reuse. `accelerate` takes the place of `jax.jit`, and fuses the gathers
+and scatters of a whole function, JAX's own included. The other functions share these keywords:
 
     mode: what an index out of range does.
         "strict" (the default) raises. Where compiled code cannot, as on a GPU, the result and its
@@ -25,8 +26,9 @@ Examples:
   Array([1., 0., 1.], dtype=float32)
 """
 
-from jaxscatter import _lowering as _lowering
+from jaxscatter._accelerate import accelerate
 from jaxscatter._explain import explain
+from jaxscatter._lowering import rules as _rules  # noqa: F401 (registers them)
 from jaxscatter._ops.gathers import gather, gather_elements, gather_nd, gather_slices
 from jaxscatter._ops.messages import gather_reduce
 from jaxscatter._ops.prepared import Segments
@@ -46,10 +48,10 @@ from jaxscatter._ops.segments import (
     segment_sum,
     segment_var,
 )
-from jaxscatter.frontends import onnx as _onnx  # noqa: F401 (registers with jax2onnx, if it loads)
 
 __all__ = [
     "Segments",
+    "accelerate",
     "explain",
     "gather",
     "gather_elements",

@@ -8,8 +8,6 @@ A *table* is read or written through *indices*. What is read from it or written 
 
 Each lane is a problem of its own. Along a lane axis the values may be shorter than the table, and
 then cover its leading block. Indices have size 1 on any axis along which they do not vary.
-
-A fused operation can also read a second table, the *source*, through indices of its own.
 """
 
 import dataclasses
@@ -18,7 +16,7 @@ import math
 from typing import Any, Literal
 
 Shape = tuple[Any, ...]  # dimensions are symbolic under `jax.export`
-Side = Literal["table", "values", "source"]
+Side = Literal["table", "values"]
 # No caller is trusted: "promised" becomes "ascending" only behind a check in the running program.
 Order = Literal["any", "promised", "ascending"]
 
@@ -53,12 +51,12 @@ class Indexing:
     mode: Literal["drop", "clip", "wrap"] = "drop"
     wrap_negative: bool = False
     unique: bool = False
-    unique_sources: bool = False
     order: Order = "any"
     deterministic: bool = False
     implementation: str | None = None
     in_bounds: bool = False  # a promise that only ONNX export uses: its runtimes check the range
     most_at_one_position: int | None = None  # a promise of our own rewrites of long sums
+    lenient: bool = False  # as JAX is: any duplicate may win, and a long sum is a plain one
     check: Check | None = None
 
     def replace(self, **changes: Any) -> "Indexing":
@@ -74,19 +72,15 @@ class Indexing:
         return self.without_promises().unchecked().replace(**changes)
 
     def without_promises(self) -> "Indexing":
-        return self.replace(
-            unique=False, unique_sources=False, order="any", most_at_one_position=None
-        )
+        return self.replace(unique=False, order="any", most_at_one_position=None)
 
     def for_xla_to_partition(self) -> "Indexing":
         """For steps that leave an explicit mesh to XLA, where no kernel can be insisted on."""
         return self.replace(implementation=None) if self.implementation == "native" else self
 
-    def turned_around(self) -> "Indexing":
-        """For the call in which the table and the source trade places."""
-        check = self.check and dataclasses.replace(self.check, arguments=self.check.arguments[::-1])
-        swapped = {"unique": self.unique_sources, "unique_sources": self.unique, "check": check}
-        return self.without_promises().replace(**swapped)
+    def batched(self) -> "Indexing":
+        """For indices that a caller's `vmap` has given a batch."""
+        return self.replace(check=self.check and dataclasses.replace(self.check, batched=True))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +92,6 @@ class Layout:
     table: Shape
     values: Shape
     indices: Shape
-    source: Shape = ()
 
     @classmethod
     def of(cls, indexing: Indexing, table: Shape, values: Shape, indices: Shape) -> "Layout":
@@ -157,11 +150,11 @@ class Layout:
 
     @property
     def is_empty(self) -> bool:
-        return 0 in self.table + self.values + self.source
+        return 0 in self.table + self.values
 
     @property
     def is_static(self) -> bool:
-        return all(isinstance(size, int) for size in self.table + self.values + self.source)
+        return all(isinstance(size, int) for size in self.table + self.values)
 
     def per_index(self) -> "Layout":
         """This layout with a single lane wherever all the table's lanes share their indices."""

@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
 from jax.sharding import PartitionSpec
 
 Names = tuple[Any, ...]  # the mesh axes that split one axis of an array, slowest first
@@ -28,8 +30,17 @@ def shard_count(mesh: Any, names: Names) -> int:
 
 def spans_devices(*arrays: Any) -> bool:
     """Whether an array is on a mesh that could shard it, outside `shard_map`."""
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
-    return any(shard_count(mesh, mesh.auto_axes + mesh.explicit_axes) > 1 for mesh in meshes)
+    return any(map(is_on_several_devices, map(jax.typeof, jax.tree.leaves(arrays))))
+
+
+def is_on_several_devices(aval: Any) -> bool:
+    mesh = aval.sharding.mesh
+    return shard_count(mesh, mesh.auto_axes + mesh.explicit_axes) > 1
+
+
+def is_automatic(aval: Any) -> bool:
+    """Whether XLA may shard the array in ways that its type does not show."""
+    return shard_count(aval.sharding.mesh, aval.sharding.mesh.auto_axes) > 1
 
 
 def summed(x: Any) -> Any:
@@ -37,6 +48,23 @@ def summed(x: Any) -> Any:
     aval = jax.typeof(x)
     spec = aval.sharding.spec
     return sharded_like(aval, x) if spec.reduced or spec.unreduced else x
+
+
+def bind(primitive: Primitive, *arguments: Any, **params: Any) -> Any:
+    """Binds `primitive` with every argument varying over the same `shard_map` axes.
+
+    Without that, the gradient of a replicated table read by sharded indices would miss its sum.
+    """
+    return primitive.bind(*varying_alike(*map(summed, arguments)), **params)
+
+
+def varying_alike(*arrays: Any) -> list[Any]:
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    union = frozenset().union(*varying)
+    return [
+        lax.pcast(x, tuple(sorted(union - own, key=str)), to="varying") if union - own else x
+        for x, own in zip(arrays, varying, strict=True)
+    ]
 
 
 def sharded_like(aval: Any, x: jax.Array) -> jax.Array:

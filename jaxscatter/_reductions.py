@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxscatter._dtypes import KINDS, extreme
+from jaxscatter._dtypes import KINDS, extreme, is_inexact
 
 _NUMBERS = ("integer", "float", "complex")
 _ORDERED = ("bool", "integer", "float")
@@ -63,3 +63,10 @@ MAX = Reduction("max", lax.max, lax.scatter_max, partial(extreme, highest=False)
 
 REDUCTIONS = {row.name: row for row in (UPDATE, ADD, SUB, MUL, MEAN, MIN, MAX)}
 ON_BOOL = {ADD: MAX, MUL: MIN}
+
+
+def neutral(reduction: Reduction, dtype: np.dtype) -> np.ndarray:
+    """The update that changes no bit. Adding 0.0 would change a -0.0."""
+    return (
+        -np.zeros((), dtype) if reduction.sums and is_inexact(dtype) else reduction.identity(dtype)
+    )

@@ -13,8 +13,14 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxscatter._layout import Layout, Shape
+
 LONGEST_PLAIN_SUM = 1024
 BLOCK = 128
+
+
+def partial_sums_shape(layout: Layout) -> Shape:
+    return layout.with_middle(layout.values, ((layout.updates + BLOCK - 1) // BLOCK,))
 
 
 def scrambled(x: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Every test runs with strict promotion, four CPU devices and a kernel cache of its own."""
+"""Every test runs with strict promotion, four CPU devices and a kernel cache that starts empty."""
 
 import os
 import tempfile
@@ -6,6 +6,8 @@ import tempfile
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests import sampling
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # subprocesses share the GPU
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -25,11 +27,26 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def kernel_cache():
-    with tempfile.TemporaryDirectory() as directory:
-        os.environ["JAXSCATTER_CACHE_DIR"] = directory
-        yield directory
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the exhaustive cases")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit the cache, as subprocesses do
+        directory = tempfile.TemporaryDirectory()
+        config.add_cleanup(directory.cleanup)
+        os.environ["JAXSCATTER_CACHE_DIR"] = directory.name
+
+
+@pytest.hookimpl(tryfirst=True)  # so that `-m` sees the marks, and `-k` does not alter the sample
+def pytest_collection_modifyitems(config, items):
+    for item in sampling.left_out(items):
+        item.add_marker("exhaustive")
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(
+            items=[x for x in items if x.get_closest_marker("exhaustive")]
+        )
+        items[:] = [x for x in items if not x.get_closest_marker("exhaustive")]
 
 
 @pytest.fixture(autouse=True)

@@ -36,6 +36,7 @@ def printed(notebook, stream):
 
 
 @notebooks
+@pytest.mark.sample(1)
 def test_runs(path, monkeypatch):
     for module in ("ipykernel", "matplotlib", "networkx", "sklearn"):
         pytest.importorskip(module)

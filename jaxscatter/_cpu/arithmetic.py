@@ -1,7 +1,8 @@
 """Translates a jaxpr on scalars into LLVM instructions on vectors.
 
-Reductions and terms are thereby written once, in JAX. Floats narrower than 32 bits are held as
-their bits and can only be converted. A complex vector interleaves real and imaginary parts.
+Reductions and bodies are thereby written once, in JAX. `operations` says which bodies it takes.
+Floats narrower than 32 bits are held as their bits and can only be converted. A complex vector
+interleaves real and imaginary parts.
 """
 
 import math
@@ -14,6 +15,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 from llvmlite import ir
 
 from jaxscatter._dtypes import is_narrow_float, kind
+from jaxscatter._jaxprs import is_any_call
 
 _FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}
 WORD = ir.IntType(64)
@@ -77,7 +79,8 @@ class Arithmetic:
                 # The last branch is the default. Only the others read constant arrays.
                 inputs = [None if x in jaxpr.constvars else read(x) for x in equation.invars[1:]]
                 outputs = self.evaluate(equation.params["branches"][-1].jaxpr, inputs)
-            elif called := next(iter(jaxprs_in_params(equation.params)), None):
+            elif is_any_call(equation):
+                (called,) = jaxprs_in_params(equation.params)
                 outputs = self.evaluate(called, [*map(read, equation.invars)])
             else:
                 dtypes = equation.invars[0].aval.dtype, equation.outvars[0].aval.dtype
@@ -128,7 +131,7 @@ class Arithmetic:
                 return self._exp(x[0], dtype)
             case "broadcast_in_dim" | "stop_gradient":
                 return x[0]
-        raise NotImplementedError(f"The CPU kernels cannot evaluate `{name}` in a term.")
+        raise NotImplementedError(f"The CPU kernels cannot evaluate `{name}`.")
 
     def _integers(self, bits: int) -> ir.VectorType:
         return ir.VectorType(ir.IntType(bits), self.lanes)
@@ -217,7 +220,7 @@ class Arithmetic:
         return builder.trunc(rounded, self._integers(16))
 
     def _exp(self, x: ir.Value, dtype: np.dtype) -> ir.Value:
-        """`exp` for x <= 0 or NaN, as 2**n times a Taylor series. LLVM's would call libm."""
+        """`exp` as 2**n times a Taylor series. LLVM's would call libm."""
         builder, info = self.builder, np.finfo(dtype)
 
         def constant(value: float) -> ir.Value:
@@ -234,6 +237,14 @@ class Arithmetic:
         for power in reversed(range(degree)):
             series = builder.fadd(builder.fmul(series, rest), constant(1 / math.factorial(power)))
         bits = builder.bitcast(biased, self._integers(info.bits))
+        # At the top of the range 2**n alone is too large, so half of it goes to the series.
+        grows = builder.fcmp_ordered(">", x, constant(0))
+        bits = builder.add(bits, builder.sext(grows, bits.type))
+        series = builder.select(grows, builder.fadd(series, series), series)
         scale = builder.bitcast(builder.shl(bits, self._constant(info.nmant, bits.type)), x.type)
         underflows = builder.fcmp_ordered("<", x, constant(info.minexp * math.log(2)))
-        return builder.select(underflows, constant(0), builder.fmul(series, scale))
+        overflows = builder.fcmp_ordered(">", x, constant(info.maxexp * math.log(2)))
+        limit = builder.select(grows, constant(math.inf), constant(0))
+        return builder.select(
+            builder.or_(underflows, overflows), limit, builder.fmul(series, scale)
+        )

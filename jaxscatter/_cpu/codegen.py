@@ -27,11 +27,15 @@ def loop_names(kernel: Kernel) -> tuple[str, ...]:
     return kernel.loop, "locate"
 
 
+def _reader_name(which: int) -> str:
+    return f"read_index_{which}" if which else "read_index"
+
+
 def emit(kernel: Kernel) -> str:
     module = ir.Module()
 
-    def define(method: Callable[["_Operation"], ir.Value | None]) -> ir.Value:
-        operation = _Operation(module, method.__name__, kernel)
+    def define(method: Callable[["_Operation"], ir.Value | None], name: str = "") -> ir.Value:
+        operation = _Operation(module, name or method.__name__, kernel)
         result = method(operation)
         operation.builder.ret(WORD(0) if result is None else result)
         return operation.builder.function.ptrtoint(WORD)
@@ -44,7 +48,10 @@ def emit(kernel: Kernel) -> str:
     slab.type = POINTER  # llvmlite would insist on the array's own type
     builder.store(builder.load(entry.args[0], typ=words), slab)
 
-    readers = [*map(define, (_Operation.read_index, _Operation.read_source)[: len(kernel.indices)])]
+    readers = [
+        define(functools.partial(_Operation.read_index, which=which), _reader_name(which))
+        for which in range(len(kernel.indices))
+    ]
     define(_Operation.miss)
     if kernel.spilling:
         define(_Operation.spill)
@@ -90,11 +97,12 @@ class _Operation(Spills):
         self.module = module
         _, *self.counters, self.position = function.args
 
-    def read_index(self) -> ir.Value:
-        return self._read(0)
-
-    def read_source(self) -> ir.Value:
-        return self._read(1)
+    def read_index(self, which: int) -> ir.Value:
+        builder, dtype = self.builder, self.kernel.indices[which].dtype
+        address = self.address(len(self.kernel.operands) + which)
+        address = self.offset(address, self.position, dtype.itemsize)
+        index = builder.load(address, typ=ir.IntType(8 * dtype.itemsize), align=1)
+        return (builder.sext if dtype.kind == "i" else builder.zext)(index, WORD)
 
     def find(self) -> ir.Value | None:
         return self._locate(0) if self.kernel.indices else None
@@ -137,9 +145,9 @@ class _Operation(Spills):
     def apply_unsampled(self) -> None:
         if self.kernel.body is None:
             return
-        if len(self.kernel.indices) > 1:
-            self.source = self._locate(1)
-            self._miss_if_negative(self.source)
+        for which in range(1, len(self.kernel.indices)):
+            self.further[which - 1] = self._locate(which)
+            self._miss_if_negative(self.further[which - 1])
         operands = self.kernel.operands
         dtypes = [access.dtype for access in operands]
         if sums := operands[0].repeats:
@@ -206,7 +214,7 @@ class _Operation(Spills):
                 self._call("visit", WORD(0))
                 builder.ret(builder.add(first, WORD(1)))
             self.counters[2] = first
-        if output.side == "table" and output.inner_step == 0 and self.kernel.coordinates == 1:
+        if output.index == 0 and output.inner_step == 0 and self.kernel.coordinates == 1:
             indices = each("read_index", WORD(0))
             element = ir.IntType(8 * self.kernel.indices[0].dtype.itemsize)
             pair = self.vector(indices, element), self.vector(indices[:1] * BATCH, element)
@@ -259,8 +267,8 @@ class _Operation(Spills):
 
     def prefetch(self) -> None:
         builder = self.builder
-        if len(self.kernel.indices) > 1:  # a prefetch is harmless at any address
-            self.source = self._call("read_source", WORD(0))
+        others = range(1, len(self.kernel.indices))  # a prefetch is harmless at any address
+        self.further = [self._call(_reader_name(which), WORD(0)) for which in others]
         for number, access in enumerate(self.kernel.operands):
             if access.prefetch != "row":
                 continue
@@ -270,14 +278,14 @@ class _Operation(Spills):
             length = builder.add(length, builder.mul(earlier, self.field(number, BUFFER.piece)))
             short = builder.icmp_signed("<", length, WORD(_PREFETCH_BYTES))
             length = builder.select(short, length, WORD(_PREFETCH_BYTES))
-            self.prefetch_lines(self.address(number), length, reused=access.side != "values")
+            self.prefetch_lines(self.address(number), length, reused=access.index is not None)
 
     def prefetch_run(self) -> None:
         builder, middle = self.builder, self.counters[1]
         for number, access in enumerate(self.kernel.buffers):
             if access.prefetch == "run":
                 count, step, ahead = SLAB.inner, BUFFER.inner, _RUNS_AHEAD
-                if access.side == "table":
+                if access.index == 0:
                     count, step, ahead = SLAB.sizes, BUFFER.position, 1
                 self.counters[1] = builder.add(middle, WORD(ahead))
                 length = builder.mul(self.word(count), self.field(number, step))
@@ -296,21 +304,12 @@ class _Operation(Spills):
         fraction = builder.lshr(builder.mul(builder.lshr(positions, shift), ratio), half)
         return builder.lshr(builder.mul(fraction, owners), half)
 
-    def _read(self, which: int) -> ir.Value:
-        builder, dtype = self.builder, self.kernel.indices[which].dtype
-        address = self.address(len(self.kernel.operands) + which)
-        address = self.offset(address, self.position, dtype.itemsize)
-        index = builder.load(address, typ=ir.IntType(8 * dtype.itemsize), align=1)
-        return (builder.sext if dtype.kind == "i" else builder.zext)(index, WORD)
-
     def _locate(self, which: int) -> ir.Value:
         signed = WORD(int(self.kernel.indices[which].dtype.kind == "i"))
-        sizes = WORD((SLAB.sizes, SLAB.source_size)[which])
-        return self._call("locate", *self._index_reader(which), signed, sizes)
-
-    def _index_reader(self, which: int) -> tuple[ir.Value, ir.Value]:
-        reader = self.module.get_global(("read_index", "read_source")[which])
-        return reader.ptrtoint(WORD), WORD(self.kernel.coordinates)
+        reader = self.module.get_global(_reader_name(which)).ptrtoint(WORD)
+        first = self.kernel.coordinates
+        rank, sizes = (1, SLAB.sizes + first + which - 1) if which else (first, SLAB.sizes)
+        return self._call("locate", reader, WORD(rank), signed, WORD(sizes))
 
     def _miss_if_negative(self, position: ir.Value, result: ir.Value = _ZERO) -> None:
         with self.builder.if_then(self.builder.icmp_signed("<", position, WORD(0)), likely=False):

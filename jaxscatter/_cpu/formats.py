@@ -30,12 +30,13 @@ NOWHERE, TILE, RESULT = -1, -2, -3
 AXIS = words("Axis", "size block divisor blocks bounds moves")
 BOUNDS = words("Bounds", "positions positions_end updates updates_end")
 
-# After the sizes of the indexed axes comes one `BUFFER` for each buffer. In the template, its
-# address is an offset. A loop works on a private copy, in which `original` is this one's address.
+# `sizes` are those of the first index's axes, and one for each of the `further` indices. After them
+# comes one `BUFFER` for each buffer. In the template, its address is an offset. A loop works on a
+# private copy, in which `original` is this one's address.
 SLAB = words(
     "Slab",
     "outer middle inner pieces width task lost mode wrap_negative owners position_shift "
-    "update_shift fill fill_high next_sample next_sample_from original source_size sizes",
+    "update_shift fill fill_high next_sample next_sample_from original further sizes",
 )
 BUFFER = words("SlabBuffer", "address outer middle inner piece position")
 MODE = words("Mode", "drop clip wrap")

@@ -6,8 +6,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxscatter._layout import Side
-
 Loop = Literal["direct", "owned", "bounds"]
 Prefetch = Literal["row", "run"]
 
@@ -17,14 +15,15 @@ class Access:
     """How a loop uses one buffer.
 
     Attributes:
-      side: which position offsets the buffer. Values have none, and spills a sample's number.
+      index: the one whose position offsets the buffer. Values have none, and spills go by the
+        number of a sample.
       repeats: whether one element stands for a whole piece of a row. An output gets their sum.
       inner_step, piece_step, position_step: the bytes to the next one, if they are built in.
       prefetch: "row" fetches the row of a later value, and "run" all that a later inner loop uses.
     """
 
     dtype: np.dtype
-    side: Side | Literal["spills"]
+    index: int | Literal["spills"] | None
     repeats: bool = False
     inner_step: int | None = None
     piece_step: int | None = None
@@ -39,8 +38,8 @@ class Kernel:
     Attributes:
       body: the outputs' new elements, from the elements of all the operands.
       operands: the outputs and then the inputs.
-      indices: none for a plain strided map, then the table's indices, then the source's.
-      coordinates: the length of an index tuple.
+      indices: none for a plain strided map. Tables are written only through the first.
+      coordinates: the length of the first one's tuples. The others have a single coordinate.
       pieces, width: the shape of a row, or `None` to take that from the slab.
       fills: whether an index out of range writes the fill value to the first output.
       sums_widely: whether a sum over a piece is too long for float32.
@@ -63,6 +62,10 @@ class Kernel:
     holds: bool = False
     spilling: tuple[Access, ...] = ()
     lookahead: int = 0
+
+    @property
+    def size_words(self) -> int:
+        return self.coordinates + len(self.indices[1:])
 
     @property
     def buffers(self) -> tuple[Access, ...]:

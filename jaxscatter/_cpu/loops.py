@@ -55,7 +55,7 @@ def direct(
     if 0 < lookahead < inner - c:
         gap = call(find, slab, a, b, lookahead, 0) - call(find, slab, a, b, 0, 0)
         is_sorted = 0 < gap <= _SORTED_GAP * lookahead
-        while c + lookahead < inner and (slab[SLAB.source_size] or not is_sorted):
+        while c + lookahead < inner and (slab[SLAB.further] or not is_sorted):
             later = c + lookahead
             call(prefetch, slab, a, b, later, call(find, slab, a, b, later, 0))
             call(visit, slab, a, b, c, 0)

@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxscatter._cpu.formats import FIRST_NEST, MODE, NEST, PLAN, RESULT, SLAB, SLAB_RANK
 from jaxscatter._cpu.kernel import Access, Kernel, Loop, Prefetch
-from jaxscatter._layout import Indexing, Side
+from jaxscatter._layout import Indexing
 from jaxscatter._samples import LONGEST_PLAIN_SUM
 
 _WIDEST_FIXED_ROW = 64  # longer rows share one kernel
@@ -111,21 +111,20 @@ class Addressing:
     """How a nest turns indices into positions.
 
     Attributes:
-      indices: the table's, and then the source's if there is one.
-      position: moves the tables, and the buffers in `sourced` by the source's position.
+      sizes: the lengths that the first of the `indices` addresses.
+      further: the length that each of the others does.
+      position: moves each table by the position of the index that it is reached `through`.
     """
 
     indices: Sequence[Buffer]
     indexing: Indexing
     sizes: tuple[int, ...]
     position: Axis
-    sourced: Collection[Buffer] = ()
-    source_size: int = 0
+    further: tuple[int, ...] = ()
+    through: Mapping[Buffer, int] = dataclasses.field(default_factory=dict)
 
-    def side(self, buffer: Buffer) -> Side:
-        if buffer not in self.position.steps:
-            return "values"
-        return "source" if buffer in self.sourced else "table"
+    def index(self, buffer: Buffer) -> int | None:
+        return self.through.get(buffer, 0) if buffer in self.position.steps else None
 
 
 _UNINDEXED = Addressing((), Indexing(0, 0), (), Axis(1, {}))
@@ -182,12 +181,12 @@ class Nest:
 
     def _slab_header(self) -> list[int]:
         addressing = self.addressing
-        slab = [0] * SLAB.sizes + list(addressing.sizes)
+        slab = [0] * SLAB.sizes + [*addressing.sizes, *addressing.further]
         slab[SLAB.owners], slab[SLAB.position_shift] = self.owners, self.position_shift
         slab[SLAB.update_shift] = self.update_shift
         slab[SLAB.mode] = getattr(MODE, addressing.indexing.mode)
         slab[SLAB.wrap_negative] = addressing.indexing.wrap_negative
-        slab[SLAB.source_size] = addressing.source_size
+        slab[SLAB.further] = len(addressing.further)
         if self.fill is not None:
             fill = np.frombuffer(self.fill.tobytes().ljust(16, b"\0"), np.int64)
             slab[SLAB.fill], slab[SLAB.fill_high] = fill.tolist()
@@ -206,9 +205,9 @@ class Nest:
             steps = (inner.step(buffer), addressing.position.step(buffer))
             inner_step, position_step = (step if step in usual else None for step in steps)
             piece_step = pieces.step(buffer) if fixed else None
-            side, prefetch = addressing.side(buffer), self.prefetch.get(buffer)
+            index, prefetch = addressing.index(buffer), self.prefetch.get(buffer)
             return Access(
-                buffer.dtype, side, repeats, inner_step, piece_step, position_step, prefetch
+                buffer.dtype, index, repeats, inner_step, piece_step, position_step, prefetch
             )
 
         output, spilling = self.operands[0], []

@@ -20,7 +20,7 @@ Chunk = Callable[[Arithmetic, ir.Value], Sequence[ir.Value]]
 
 
 def slab_words(kernel: Kernel) -> int:
-    return SLAB.sizes + kernel.coordinates + len(BUFFER) * len(kernel.buffers)
+    return SLAB.sizes + kernel.size_words + len(BUFFER) * len(kernel.buffers)
 
 
 @contextlib.contextmanager
@@ -43,14 +43,16 @@ class Rows:
     """The rows at one place in a slab. Buffers go by their number in `Kernel.buffers`.
 
     Attributes:
-      counters, piece, position, source, sample: the place, which emitters move as they go.
+      counters, piece, position, further, sample: the place, which emitters move as they go.
+        `further` has the positions of the indices after the first.
       held: whether the output's row is the copy that follows the slab.
     """
 
     def __init__(self, builder: ir.IRBuilder, kernel: Kernel, slab: ir.Value):
         self.builder, self.kernel, self.slab = builder, kernel, slab
         self.counters = [WORD(0)] * 3
-        self.piece = self.position = self.source = self.sample = WORD(0)
+        self.piece = self.position = self.sample = WORD(0)
+        self.further = [WORD(0) for _ in kernel.indices[1:]]
         self.held = False
 
     def word_address(self, offset: int) -> ir.Value:
@@ -68,7 +70,7 @@ class Rows:
             BUFFER.piece: access.piece_step,
             BUFFER.position: access.position_step,
         }
-        offset = SLAB.sizes + self.kernel.coordinates + len(BUFFER) * number + field
+        offset = SLAB.sizes + self.kernel.size_words + len(BUFFER) * number + field
         return self.word(offset, known.get(field))
 
     def pieces(self) -> ir.Value:
@@ -95,9 +97,9 @@ class Rows:
             row = self.word_address(slab_words(self.kernel))
             return self.offset(row, self.piece, self.field(number, BUFFER.piece))
         address = self.builder.inttoptr(self.field(number, BUFFER.address), POINTER)
-        position = {"table": self.position, "source": self.source, "spills": self.sample}
-        side = self.kernel.buffers[number].side
-        counts = (*self.counters, self.piece, position.get(side, WORD(0)))
+        positions: dict[Any, ir.Value] = dict(enumerate([self.position, *self.further]))
+        positions |= {None: WORD(0), "spills": self.sample}
+        counts = (*self.counters, self.piece, positions[self.kernel.buffers[number].index])
         for count, field in zip(counts, BUFFER[1:], strict=True):
             address = self.offset(address, count, self.field(number, field))
         return address

@@ -23,7 +23,7 @@ import numpy as np
 from jaxscatter._cpu.formats import BOUNDS, NOWHERE, RESULT, TILE
 from jaxscatter._cpu.kernel import Prefetch
 from jaxscatter._cpu.nests import Addressing, Axis, Buffer, Nest, Plan, coalesce, row_rank
-from jaxscatter._layout import Indexing, Layout, Side
+from jaxscatter._layout import Indexing, Layout
 
 TASK_BYTES = 128 << 10  # small enough that a task's table stays in the cache while it is updated
 CACHED_BYTES = 512 << 10  # a table up to this size needs no prefetching and no tiles
@@ -59,7 +59,9 @@ class Call:
     """A scatter or gather on buffers. A table is broadcast along all its indexed axes or none.
 
     Attributes:
-      indices: the table's, and then the source's if there is one.
+      outputs, inputs: each with the number of the index that it is reached through, if it has one.
+      indices: `layout` and `indexing` describe the first, which any table is written through.
+      further: the length that each of the others addresses.
       fill: what a gather reads out of range, or what a row starts again from once it is spilled.
       spills: two more results, which get a sum's row and its position at each of `_samples`.
       reverse: whether the values are visited from last to first.
@@ -68,9 +70,10 @@ class Call:
     layout: Layout
     indexing: Indexing
     body: Callable[..., Any]
-    outputs: Sequence[tuple[Side, Buffer]]
-    inputs: Sequence[tuple[Side, Buffer]]
+    outputs: Sequence[tuple[int | None, Buffer]]
+    inputs: Sequence[tuple[int | None, Buffer]]
     indices: Sequence[Buffer]
+    further: tuple[int, ...] = ()
     fill: np.ndarray | None = None
     spills: Sequence[Buffer] = ()
     reverse: bool = False
@@ -162,7 +165,7 @@ def plan_scatter(call: Call, starts: Sequence[Buffer]) -> tuple[Plan, bool]:
     if not call.reverse and has_ranges(call.layout, call.indexing, first.dtype.itemsize):
         searches.append(space.make_ranges(tasks))
         long_runs = len(call.outputs) == 1 and call.layout.updates >= 4 * call.layout.positions
-        options = space.prefetching(space.sourced) | {"long_runs": long_runs}
+        options = space.prefetching(space.looked_up) | {"long_runs": long_runs}
     elif tiles := space.make_tiles(tasks):
         loads = [space.copy(tile, old.get(x, x), old.get(x, x)) for x, tile in tiles.items()]
         stores = [space.copy(x, tile, x) for x, tile in tiles.items() if x in call.results]
@@ -218,12 +221,13 @@ class _Space:
     """The axes of a call, with the steps of every buffer along them."""
 
     def __init__(self, call: Call, starts: Sequence[Buffer] = ()):
-        layout, sided = call.layout, [*call.outputs, *call.inputs]
+        layout, buffers_through = call.layout, [*call.outputs, *call.inputs]
         self.call = call
-        self.operands = [buffer for _, buffer in sided]
-        self.tables = [buffer for side, buffer in sided if side != "values"]
-        self.sourced = [buffer for side, buffer in sided if side == "source"]
-        self.streams = [buffer for side, buffer in sided if side == "values"]
+        self.operands = [buffer for _, buffer in buffers_through]
+        self.through = {buffer: index for index, buffer in buffers_through if index is not None}
+        self.tables = list(self.through)
+        self.looked_up = [buffer for buffer, index in self.through.items() if index > 0]
+        self.streams = [buffer for index, buffer in buffers_through if index is None]
         shape = layout.with_middle((1,) * len(layout.values), layout.middle(layout.values))
         ordinals = [Buffer(NOWHERE, np.dtype(np.uint8), shape)] if call.spills else []
         self.spilling = [*call.spills, *ordinals]
@@ -247,11 +251,11 @@ class _Space:
             steps[table] = table.dtype.itemsize * trailing * varies
         self.position = Axis(layout.positions, steps)
 
-        side, first = call.outputs[0]
-        self.sums = side == "values" and first.shape != layout.values
+        index, first = call.outputs[0]
+        self.sums = index is None and first.shape != layout.values
         self.row_rank = row_rank(self.inner, self.operands, call.indices, self.sums)
         row = self.inner[len(self.inner) - self.row_rank :]
-        itemsize = max(table.dtype.itemsize for table in self.tables)
+        itemsize = max(x.dtype.itemsize for x in self.tables or self.operands)
         self.row_bytes = itemsize * math.prod(axis.size for axis in row)
         self.table_bytes = self._lane_bytes(self.tables)
         self.value_bytes = max(4, itemsize) * math.prod(layout.values)
@@ -262,9 +266,13 @@ class _Space:
             # The queue of owned values needs a long innermost loop.
             lanes = self.inner[: len(self.inner) - self.row_rank]
             axes = self.outer + lanes + self.updates + self.inner[len(lanes) :]
-        source_size = math.prod(call.layout.middle(call.layout.source)) if self.sourced else 0
         addressing = Addressing(
-            call.indices, call.indexing, call.layout.sizes, self.position, self.sourced, source_size
+            call.indices,
+            call.indexing,
+            call.layout.sizes,
+            self.position,
+            call.further,
+            self.through,
         )
         operands = operands or self.operands
         options |= {"fill": call.fill, "sums": self.sums, "spilling": self.spilling}
@@ -305,7 +313,7 @@ class _Space:
     def make_tiles(self, tasks: _Tasks) -> dict[Buffer, Buffer]:
         """Gives each task a few columns of each table in a tile, if that pays for copying them."""
         layout = self.call.layout
-        if not self.inner or self.row_rank or self.sourced:
+        if not self.inner or self.row_rank or self.call.further:
             return {}
         columns = self.inner[-1]
         tables = [x for x in self.tables if columns.step(x) == x.dtype.itemsize]

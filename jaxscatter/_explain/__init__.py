@@ -14,6 +14,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Expl
     indices. With many it charts how they are distributed. Either way it says which implementation
     runs, and why. An index that strict mode would refuse is shown instead of raised.
 
+    For a function under `accelerate`, it lists what was fused and what is still stored.
+
     Args:
       function: a scatter, a gather, a segment function or `gather_reduce`. Or any function that
         calls them and that `jax.jit` can trace, whose scatters and gathers are shown in order.

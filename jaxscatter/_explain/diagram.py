@@ -75,7 +75,7 @@ def _tiers(route: Route, lane: int) -> list[_Tier]:
         return [_Tier([index, values], entries), named, _Tier([result], entries)]
     before = {"before": "table"} if "table" in route.rows else {}
     table = _table(route, lane, 0, result="result", **before)
-    if not route.layout.source:
+    if not route.source:
         return [_Tier([index, values], entries), table]
     edges = _Tier([_indices(route, lane, 1), *_weights(route, lane), values, index], entries)
     return [_table(route, lane, 1, data="source").flipped(), edges, table]
@@ -98,7 +98,7 @@ def _entries(route: Route, lane: int, label: str, array: str) -> _Band:
         own = np.resize(own, max(len(own), len(column)))
         last = len(column) - 1  # which may be an ellipsis, and stand for the rest of the row
         fates.append([*own[:last], overall(own[last:])])
-        if route.layout.source and own[0] == "dropped":
+        if route.source and own[0] == "dropped":
             column[:] = [""] * len(column)  # such an edge has no message
     return _Band(label, texts, fates)
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import jax
 
-from jaxscatter._explain import chart, diagram, selection, svg, text, wording
+from jaxscatter._accelerate.fusion import recorded
+from jaxscatter._explain import chart, diagram, fusion, selection, svg, text, wording
 from jaxscatter._explain.distribution import Distribution
 from jaxscatter._explain.routes import Route
 from jaxscatter._explain.tracing import Program
@@ -24,6 +25,7 @@ class Explanation:
     routes: list[Route]
     remarks: list[str]
     choices: list[Choice]
+    title: str
 
     @classmethod
     def of(cls, function: Callable[..., Any], args: Any, kwargs: Any) -> "Explanation":
@@ -33,6 +35,11 @@ class Explanation:
         _check(function, args, kwargs)
         name = wording.printable(str(getattr(function, "__name__", type(function).__name__)))
         program, remarks = _trace(function, args, kwargs)
+
+        with recorded() as plans:
+            choices = program.choices()
+        if plans:
+            return cls([], remarks + fusion.report(plans), [], f"{name} under accelerate")
 
         if selection.is_public(function):
             routes = program.inspect(partial(selection.of_public_call, function, args, kwargs))
@@ -46,9 +53,10 @@ class Explanation:
         elif not routes:
             raise ValueError(
                 f"explain: {name} makes no scatter or gather of jaxscatter's with these arguments. "
-                "Pass a function that does, as in explain(js.segment_sum, data, segment_ids)."
+                "Pass a function that does, as in explain(js.segment_sum, data, segment_ids). "
+                "For JAX's own, pass js.accelerate(function)."
             )
-        return cls(routes, remarks, program.choices())
+        return cls(routes, remarks, choices, "; ".join(route.title for route in routes))
 
     @cached_property
     def distributions(self) -> list[list[Distribution]]:
@@ -67,8 +75,7 @@ class Explanation:
                 parts.append(chart.draw(route, end, spread))
             sections.append(svg.stack(parts, 8))
         sections.append(svg.stack(map(svg.paragraph, self._closing()), 4))
-        title = "; ".join(route.title for route in self.routes)
-        return svg.document(svg.stack(sections, 16), title)
+        return svg.document(svg.stack(sections, 16), self.title)
 
     def __repr__(self) -> str:
         lines = []

@@ -38,7 +38,7 @@ class End:
 @partial(
     jax.tree_util.register_dataclass,
     data_fields=["indices", "coordinates", "arrays"],
-    meta_fields=["title", "reduction", "layout", "refuses", "by_segment"],
+    meta_fields=["title", "reduction", "layout", "source", "refuses", "by_segment"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class Route:
@@ -48,6 +48,7 @@ class Route:
 
     Attributes:
       reduction: its name, or the segment statistic's. `None` for a gather.
+      source: the shape of a second table that the values are read from, if there is one.
       indices: the table's canonical indices, and then the source's if there is one.
       coordinates: the same after the mode has been applied, and -1 where out of range.
       arrays: whichever are known of "values", "table", "result", "source" and "weights".
@@ -58,6 +59,7 @@ class Route:
     title: str
     reduction: str | None
     layout: Layout
+    source: Shape
     indices: list[np.ndarray]
     coordinates: list[np.ndarray]
     arrays: dict[str, np.ndarray]
@@ -81,9 +83,10 @@ class Route:
         layout = self.layout
         return (
             not layout.is_empty
+            and 0 not in self.source
             and layout.updates <= MOST_COLUMNS
             and self.lanes <= min(MOST_LANES, MOST_INDICES // layout.updates)
-            and max(map(math.prod, (layout.table, layout.values, layout.source))) <= MOST_ELEMENTS
+            and max(map(math.prod, (layout.table, layout.values, self.source))) <= MOST_ELEMENTS
         )
 
     @cached_property
@@ -96,7 +99,7 @@ class Route:
             columns = [self._by_lane(np.broadcast_to(x[..., k], shape)) for k in range(count)]
             return np.concatenate(columns, -1) if count > 1 else columns[0]
 
-        sizes = [self.layout.sizes, self.layout.middle(self.layout.source)][: len(self.indices)]
+        sizes = [self.layout.sizes, self.layout.middle(self.source)][: len(self.indices)]
         flat = [_flat(by_lane(x), own) for x, own in zip(self.coordinates, sizes, strict=True)]
         if len(flat) > 1:
             flat = [np.where(np.minimum(*flat) < 0, -1, own) for own in flat]

@@ -15,8 +15,9 @@ from jaxscatter._explain.routes import Route
 from jaxscatter._explain.tracing import Pass
 from jaxscatter._ops import gathers, messages, scatters, segments, values
 from jaxscatter._positions import resolve
-from jaxscatter._primitives.definitions import fused_p, gather_p, scatter_p
-from jaxscatter._terms import identity
+from jaxscatter._primitives.definitions import gather_p, scatter_p
+from jaxscatter._primitives.edges import edge_p
+from jaxscatter._program import Program
 
 _TITLED = ("axis", "batch_dims", "include_self", "mode")
 _SEVERAL_PASSES = "a reduction in several passes"
@@ -72,13 +73,13 @@ def of_any_call(passes: list[Pass], _: list[jax.Array]) -> list[Route]:
     """A route for each array of indices that is read through, or written through."""
     groups: dict[tuple[int, bool], list[Pass]] = {}
     for each in passes:
-        # A fused pass with no reduction only spreads what another pass has reduced.
-        if each.primitive is not fused_p or each.params["reduction"] is not None:
+        # An edge program with no reduction only spreads what another pass has reduced.
+        if each.primitive is not edge_p or each.reduction is not None:
             groups.setdefault((id(each.indices[0]), each.primitive is gather_p), []).append(each)
     routes = []
     for group in groups.values():
         route = _route(max(reversed(group), key=_importance))
-        if not route.layout.source and any(x.primitive not in (gather_p, scatter_p) for x in group):
+        if not route.source and any(x.primitive not in (gather_p, scatter_p) for x in group):
             route = dataclasses.replace(route, title=_SEVERAL_PASSES, reduction="", arrays={})
         routes.append(_with_arrays(route, route.arrays))
     return routes
@@ -91,7 +92,7 @@ def _literal(value: Any) -> str:
 def _importance(each: Pass) -> tuple[Any, ...]:
     """Ranks the pass that moves the data above those that count, reorder or reset."""
     return (
-        bool(each.layout.source),
+        bool(each.source),
         each.primitive is not gather_p,
         each.layout.is_empty,  # a count's layout has one lane where the data has none
         math.prod(each.layout.values),
@@ -105,38 +106,42 @@ def _with_arrays(route: Route, arrays: dict[str, Any]) -> Route:
 
 
 def _route(each: Pass) -> Route:
-    params, layout = each.params, each.layout
-    title, reduction = "a gather", None
+    layout, title = each.layout, "a gather"
+    reduction = each.reduction.name if each.reduction else None
     arrays: dict[str, Any] = {"result": each.result}
     if each.primitive is gather_p:
-        arrays |= each.arguments
+        arrays["table"] = each.arguments[0]
     elif each.primitive is scatter_p:
-        reduction = params["reduction"].name
-        title = f"a scatter with {reduction}"
-        arrays |= each.arguments[0 if params["include_self"] else 1 :]
-    elif layout.source:
-        reduction = params["reduction"].name
+        title, arrays["values"] = f"a scatter with {reduction}", each.arguments[1]
+        if each.params["include_self"]:
+            arrays["table"] = each.arguments[0]
+    elif each.source:
         title, arrays = f"a gather and a scatter with {reduction}", arrays | _messages(each)
     shape = jnp.broadcast_shapes(*(x.shape[:-1] for x in each.indices))
-    tables = zip(each.indices, (layout.table, layout.source), strict=False)
+    tables = zip(each.indices, (layout.table, each.source), strict=False)
     coordinates: list[Any] = [
-        resolve(x, layout.middle(table), params["indexing"])[0] for x, table in tables
+        resolve(x, layout.middle(table), each.indexing)[0] for x, table in tables
     ]
     indices: list[Any] = each.indices
-    layout = dataclasses.replace(layout, indices=shape)
-    check = params["indexing"].check
+    layout, check = dataclasses.replace(layout, indices=shape), each.indexing.check
     refuses = check is not None and not check.pads
-    return Route(title, reduction, layout, indices, coordinates, arrays, refuses)
+    return Route(title, reduction, layout, each.source, indices, coordinates, arrays, refuses)
 
 
 def _messages(each: Pass) -> dict[str, jax.Array]:
     """The rows and weights of `gather_reduce`. Its derivatives can have other terms."""
-    sides, (rows, *weights) = zip(*each.arguments, strict=True)
-    is_product = each.params["term"] in (identity, lax.mul, lax.bitwise_and)
-    if not is_product or sides[0] != "source" or "table" in sides or each.layout.is_empty:
+    program: Program = each.params["program"]
+    term = program.body.returning([len(program.indices)])
+    steps = [equation.primitive for equation in term.jaxpr.eqns]
+    # The rows come first, as the factor that is looked up.
+    used = sorted(term.used_inputs, key=lambda number: program.reads[number].index is None)
+    through = [program.reads[number].index for number in used]
+    is_product = steps in ([], [lax.mul_p], [lax.and_p]) and program.writes[0].index not in through
+    if not is_product or through[0] is None or program.is_empty:
         return {}
+    rows, *weights = (each.arguments[number] for number in used)
     if not weights:
         return {"source": rows}
-    if sides[1] == "source":  # every edge has the same weights
+    if through[1] is not None:  # every edge has the same weights
         weights[0] = lax.index_in_dim(weights[0], 0, each.layout.outer)
     return {"source": rows, "weights": jnp.broadcast_to(weights[0], each.layout.values)}

@@ -30,11 +30,11 @@ def _line(route: Route, lane: int, entry: int) -> dict[str, str]:
             row = wording.numbers(route.rows[array][lane, place]) if place >= 0 else [""]
             line[heading] = row[0] if len(row) == 1 else f"[{' '.join(row)}]"
 
-    if route.layout.source:
+    if route.source:
         line["source"] = route.ends[1].index_text(lane, entry)
     line[names.key] = end.index_text(lane, entry)
     add("weight", "weights", entry)
-    add(names.value, "values", -1 if route.layout.source and position < 0 else entry)
+    add(names.value, "values", -1 if route.source and position < 0 else entry)
     line[names.place] = end.position_text(position) if position >= 0 else ""
     if not route.reads:
         add("before", "table", position)

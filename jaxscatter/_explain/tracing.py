@@ -8,43 +8,63 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 
-from jaxscatter._layout import Layout, Side
+from jaxscatter._jaxprs import called
+from jaxscatter._layout import Indexing, Layout, Shape
 from jaxscatter._lowering import target
-from jaxscatter._primitives.definitions import fused_p, gather_p, scatter_p
-from jaxscatter._primitives.shapes import fused_layout, split
-from jaxscatter._primitives.shortcuts import shortcut_p
+from jaxscatter._primitives.definitions import gather_p, scatter_p
+from jaxscatter._primitives.edges import edge_p
+from jaxscatter._primitives.product import slopes_p
+from jaxscatter._program import Program as EdgeProgram
+from jaxscatter._reductions import Reduction
 
-_SIDES: dict[Primitive, tuple[Side, ...]] = {
-    gather_p: ("table",),
-    scatter_p: ("table", "values"),
-    shortcut_p: ("table", "values"),
-    fused_p: (),  # a parameter
-}
+_INDEXED = (gather_p, scatter_p, slopes_p, edge_p)
 # These run their one jaxpr once, on their own arguments.
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pass:
-    """One use of a primitive, with its traced arguments and first result."""
+    """One use of a primitive, with its traced arguments and first result.
+
+    Attributes:
+      indices: those that `layout` and `indexing` describe, and then those of a `source`.
+      source: the shape of a second table, which the pass reads its values from.
+    """
 
     primitive: Primitive
     params: dict[str, Any]
-    arguments: list[tuple[Side, jax.Array]]
+    arguments: Sequence[jax.Array]
     indices: list[jax.Array]
     result: jax.Array
     layout: Layout
+    indexing: Indexing
+    reduction: Reduction | None
+    source: Shape = ()
 
     @classmethod
     def of(cls, equation: JaxprEqn, inputs: Sequence[jax.Array], result: jax.Array) -> "Pass":
         primitive, params = equation.primitive, equation.params
-        arguments, indices = split(inputs, _SIDES[primitive] or params["sides"])
-        if primitive is fused_p:
-            layout = fused_layout(inputs, **params)
-        else:
-            values = result if primitive is gather_p else inputs[1]
-            layout = Layout.of(params["indexing"], inputs[0].shape, values.shape, indices[0].shape)
-        return cls(primitive, params, arguments, indices, result, layout)
+        if primitive is not edge_p:
+            values, indexing = result if primitive is gather_p else inputs[1], params["indexing"]
+            layout = Layout.of(indexing, inputs[0].shape, values.shape, inputs[-1].shape)
+            return cls(
+                primitive,
+                params,
+                inputs,
+                [inputs[-1]],
+                result,
+                layout,
+                indexing,
+                params.get("reduction"),
+            )
+        program: EdgeProgram = params["program"]
+        write, stored = program.writes[0], program.stored_indices(inputs)
+        first, *others = sorted(range(len(stored)), key=lambda index: index != write.index)
+        layout, indexing = program.layout(first, inputs), program.indexing(first)
+        source = program.layout(others[0], inputs).table if others else ()
+        reduction = None if write.index is None else write.reduction
+        indices = [stored[index] for index in (first, *others)]
+        return cls(primitive, params, inputs, indices, result, layout, indexing, reduction, source)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -110,14 +130,14 @@ def _evaluate(jaxpr: Jaxpr, constants: Sequence[Any], arguments: Sequence[Any]) 
 
 def _has_passes(equation: JaxprEqn) -> bool:
     inner = (each for jaxpr in jaxprs_in_params(equation.params) for each in jaxpr.eqns)
-    return equation.primitive in _SIDES or any(map(_has_passes, inner))
+    return equation.primitive in _INDEXED or any(map(_has_passes, inner))
 
 
 def _obstacles(jaxpr: Jaxpr) -> Iterator[str]:
     for equation in filter(_has_passes, jaxpr.eqns):
         if equation.primitive.name in _CALLS:
             yield from _obstacles(*jaxprs_in_params(equation.params))
-        elif equation.primitive not in _SIDES:
+        elif equation.primitive not in _INDEXED:
             yield equation.primitive.name
 
 
@@ -133,9 +153,8 @@ def _passes(jaxpr: Jaxpr, constants: Sequence[Any], arguments: Sequence[Any]) ->
             [jax.numpy.asarray(next(found)) for _ in atoms]
             for atoms in (equation.invars, equation.outvars[:1])
         )
-        if equation.primitive in _SIDES:
+        if equation.primitive in _INDEXED:
             yield Pass.of(equation, inputs, *results)
         elif equation.primitive.name in _CALLS:
-            inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
             (body,) = jaxprs_in_params(equation.params)
-            yield from _passes(body, getattr(inner, "consts", ()), inputs)
+            yield from _passes(body, getattr(called(equation), "consts", ()), inputs)

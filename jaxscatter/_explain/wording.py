@@ -25,7 +25,7 @@ class Nouns(NamedTuple):
 
 def nouns(route: Route, end: int = 0) -> Nouns:
     """For the table's end, which is 0, or the source's."""
-    if route.layout.source:
+    if route.source:
         return Nouns("edge", "message", *(("id", "segment"), ("source", "row"))[end])
     if route.by_segment:
         return Nouns("id", "data", "id", "segment")
@@ -70,7 +70,7 @@ def summary(route: Route, spread: Distribution) -> str:
             np.argmax(route.ends[0].positions < 0), route.ends[0].positions.shape
         )
         ends = " to ".join(end.index_text(int(lane), int(first)) for end in route.ends[::-1])
-        example = f"{'edge' if route.layout.source else key} {ends}"
+        example = f"{'edge' if route.source else key} {ends}"
         sentences.append(
             f"1 is out of range: {example}."
             if spread.dropped == 1

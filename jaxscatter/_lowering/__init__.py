@@ -1,5 +1,1 @@
-"""Lowering of the primitives. Importing this package registers the rules."""
-
-from jaxscatter._lowering import rules
-
-__all__ = ["rules"]
+"""Lowering of the primitives. `pipeline` explains how, and `rules` has each one's steps."""

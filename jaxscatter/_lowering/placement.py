@@ -15,8 +15,7 @@ from jaxscatter._meshes import Names, as_spec, shard_count, splits
 class Placement:
     """One consistent sharding for all the arrays of a call.
 
-    A mesh axis splits a lane, or else any of: an update axis, an indexed axis of the table and one
-    of the source.
+    A mesh axis splits a lane, or else an update axis, an indexed axis, or one of each.
 
     Attributes:
       sides: the side of each argument before the indices.
@@ -31,7 +30,26 @@ class Placement:
     middles: dict[Side, tuple[Names, ...]]
 
     @classmethod
-    def of(
+    def if_split(
+        cls,
+        layout: Layout,
+        sides: tuple[Side, ...],
+        arguments: Sequence[ShapedArray],
+        result: tuple[Side, ShapedArray],
+    ) -> "Placement | None":
+        """How the call is split, if it is on an explicit mesh.
+
+        XLA cannot refine symbolic shapes inside `shard_map`, so those calls are left to it.
+        """
+        mesh = result[1].sharding.mesh
+        if layout.is_empty or not layout.is_static or shard_count(mesh, mesh.explicit_axes) == 1:
+            return None
+        place = cls._of(layout, sides, arguments, result)
+        # Beside automatic axes no kernel can run, and XLA partitions better outside `shard_map`.
+        return None if shard_count(mesh, mesh.auto_axes) > 1 and not place.ring else place
+
+    @classmethod
+    def _of(
         cls,
         layout: Layout,
         sides: tuple[Side, ...],
@@ -65,9 +83,10 @@ class Placement:
         """The mesh axes that split the update axes, or the indexed axes, of `sides`."""
         return tuple(n for side in sides for names in self.middles.get(side, ()) for n in names)
 
-    def ring(self, side: Side) -> Names:
-        """The mesh axes that split both the values and the indexed axes of `side`."""
-        both = set(self.names(side)) & set(self.names("values"))
+    @property
+    def ring(self) -> Names:
+        """The mesh axes that split both the values and the indexed axes."""
+        both = set(self.names("table")) & set(self.names("values"))
         return tuple(name for name in self.mesh.axis_names if name in both)
 
     def along(self, side: Side, shape: Shape) -> list[Names]:
@@ -82,7 +101,7 @@ class Placement:
 
     def put(self, *arrays: jax.Array) -> list[jax.Array]:
         """Shards the call's arguments."""
-        sides: list[Side] = [*self.sides, "values", "values"]  # and one or two arrays of indices
+        sides: list[Side] = [*self.sides, "values"]  # the last is for the indices
         specs = (as_spec(self.along(side, x.shape)) for side, x in zip(sides, arrays, strict=False))
         return list(map(jax.sharding.reshard, arrays, specs))
 

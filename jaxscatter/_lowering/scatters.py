@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jaxscatter._layout import Indexing, Layout
 from jaxscatter._lowering.target import Target
 from jaxscatter._primitives import scatter
 from jaxscatter._primitives.duplicates import touches_little
+from jaxscatter._program import Program
 from jaxscatter._reductions import ADD, MEAN, UPDATE, Reduction
 from jaxscatter._samples import LONGEST_PLAIN_SUM
 
@@ -30,7 +31,11 @@ def most_at_one_position(layout: Layout, indexing: Indexing) -> int:
 def is_long_sum(layout: Layout, indexing: Indexing, reduction: Reduction, dtype: np.dtype) -> bool:
     """Whether one position could get more updates than float32 adds up accurately."""
     stalls = reduction.sums and is_inexact(dtype) and jnp.finfo(dtype).bits < 64
-    return stalls and most_at_one_position(layout, indexing) > LONGEST_PLAIN_SUM
+    return (
+        stalls
+        and not indexing.lenient
+        and most_at_one_position(layout, indexing) > LONGEST_PLAIN_SUM
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,6 +117,14 @@ class Scatter:
         return scatter(
             table, updates, indices, self.indexing, self.reduction, include_self=keeps_old
         )
+
+
+def scatter_of(program: Program, operands: Sequence[Any], target: Target) -> Scatter:
+    """The first write of an elementwise program. A direct one counts as an overwrite."""
+    write = program.writes[0]
+    index, reduction = write.index or 0, write.reduction if write.index is not None else None
+    layout = program.layout(index, operands)
+    return Scatter(layout, program.indexing(index), reduction or UPDATE, write.dtype, target)
 
 
 Rewrite = Callable[[Scatter, jax.Array, jax.Array, jax.Array], jax.Array]

@@ -48,6 +48,10 @@ class Target:
     in_shards: bool = False
     plain_graph: bool = False
 
+    @property
+    def why_no_kernel(self) -> str | None:
+        return None if self.native else self.reason
+
 
 Choice = tuple[str, Layout, Target]
 _CHOICES: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar("", default=None)
@@ -76,10 +80,16 @@ def without_raising() -> Iterator[None]:
 
 
 def choose(
-    ctx: Any, indexing: Indexing, layout: Layout, prefer: Callable[[], Preference]
+    ctx: Any,
+    indexing: Indexing,
+    layout: Layout,
+    prefer: Callable[[], Preference],
+    why_not: Callable[[], str | None] = lambda: None,
 ) -> Target:
-    """`prefer` is asked only if both implementations are possible."""
+    """`prefer` is asked only if a kernel could run, and `why_not` only if one is wanted."""
     chosen = _choose(ctx, indexing, prefer)
+    if chosen.native and (reason := why_not()):
+        chosen = Target(False, True, reason)
     if (choices := _CHOICES.get()) is not None:
         choices.append((ctx.primitive.name, layout, chosen))
     return chosen
@@ -89,8 +99,15 @@ def for_shards(ctx: Any, indexing: Indexing) -> Target:
     module = ctx.module_context
     ordered = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
     ordered &= indexing.implementation not in ("xla", "gpu")
-    machine = _has_float64(module), _devices(module)
+    machine = _has_float64(module), devices(module)
     return Target(False, ordered, "it is split into shards", *machine, in_shards=True)
+
+
+def without_kernel(ctx: Any, reason: str) -> Target:
+    module = ctx.module_context
+    return Target(
+        False, not _why_not_one_cpu(module), reason, _has_float64(module), devices(module)
+    )
 
 
 def can_raise(ctx: Any) -> bool:
@@ -117,10 +134,10 @@ def _has_float64(module: mlir.ModuleContext) -> bool:
 
 
 def _choose(ctx: Any, indexing: Indexing, prefer: Callable[[], Preference]) -> Target:
-    devices, mesh = _devices(ctx.module_context), ctx.avals_out[0].sharding.mesh
-    loses_tables = OLD_XLA and devices >= 4 and devices not in mesh.shape.values()
+    count, mesh = devices(ctx.module_context), ctx.avals_out[0].sharding.mesh
+    loses_tables = OLD_XLA and count >= 4 and count not in mesh.shape.values()
     exported = ctx.module_context.lowering_parameters.for_export
-    machine = _has_float64(ctx.module_context), devices, exported, loses_tables
+    machine = _has_float64(ctx.module_context), count, exported, loses_tables
     if indexing.implementation in ("xla", "gpu"):
         return Target(
             False, False, f'implementation="{indexing.implementation}" asks for it', *machine
@@ -145,12 +162,12 @@ def _why_not_one_cpu(module: mlir.ModuleContext) -> str | None:
         return "exported programs hold only StableHLO"
     if tuple(module.platforms) != ("cpu",):
         return f"the program is for {', '.join(module.platforms)} and not for the CPU"
-    if _devices(module) > 1:
+    if devices(module) > 1:
         return "XLA partitions the program across devices (use explicit axes or jax.shard_map)"
     return None
 
 
-def _devices(module: mlir.ModuleContext) -> int:
+def devices(module: mlir.ModuleContext) -> int:
     axes = module.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
         return math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)

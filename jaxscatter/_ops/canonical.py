@@ -144,7 +144,7 @@ def _scatter(
         table, keeps_old = _as_table(data, form), include_self or row is UPDATE
         if not keeps_old:
             layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
-            table = Guard.of([indices], layout, indexing).argument("table", table)
+            table = Guard.of(indices, layout, indexing).argument("table", table)
             table = _reset(table, layout, indices, indexing.unchecked(), row)
         table = _primitives.scatter(table, updates, indices, indexing, row, include_self=keeps_old)
         return table.reshape(data.shape)

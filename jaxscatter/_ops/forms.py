@@ -66,7 +66,7 @@ def as_length(name: str, argument: str, value: Any) -> Any:
 def as_real(name: str, argument: str, value: Any) -> float:
     try:
         return float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise TypeError(f"{name}: {argument} must be a Python number, but is {value!r}.") from None
 
 

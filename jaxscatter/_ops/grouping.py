@@ -1,6 +1,5 @@
 """What all the segment operations share."""
 
-import abc
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,14 +22,20 @@ from jaxscatter._ops.prepared import Segments, order_of, verified
 from jaxscatter._ops.staging import staged
 from jaxscatter._primitives.definitions import full
 from jaxscatter._primitives.duplicates import count, touches_little
+from jaxscatter._primitives.edges import TABLE, Argument, Edges
 from jaxscatter._primitives.guards import Guard
-from jaxscatter._primitives.shortcuts import Shortcut
+from jaxscatter._program import Write
 from jaxscatter._reductions import ADD, UPDATE, Reduction
-from jaxscatter._terms import Term, identity
 
 Pair = tuple[jax.Array, jax.Array]
+Term = Callable[..., jax.Array]  # a function of single numbers, which gets narrow floats as float32
 
 
+@partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["ids", "order"],
+    meta_fields=["name", "layout", "indexing"],
+)
 @dataclasses.dataclass(frozen=True)
 class Grouping:
     """Segment ids in the canonical form, with the steps that statistics are built from.
@@ -57,84 +62,51 @@ class Grouping:
     def add(self, data: jax.Array) -> jax.Array:
         if self.order is None or kind(data.dtype) != "float":
             return self.reduce(data, ADD)
-        # As edges from each entry to its segment. A source needs a last lane axis.
+        # As edges from each entry to its segment.
         in_order = verified(self.order, self.ids.ravel(), *self.layout.sizes)
-        order, ids = (x.reshape(self.ids.shape)[..., None] for x in in_order)
-        indexing = self.indexing.replace(
-            inner=self.indexing.inner + 1, order="promised", unique_sources=True
-        )
-        where = ([ids, order], indexing, (*self.layout.table, 1), data.dtype)
-        total = _primitives.fused(identity, [("source", data[..., None])], *where, reduction=ADD)
-        return total[..., 0]
+        order, ids = (x.reshape(self.ids.shape) for x in in_order)
+        edges = Edges.of(ids, self.layout, self.indexing.replace(order="promised"))
+        edges = edges.also(order, (self.layout.updates,), self.indexing.resolved(unique=True))
+        total = Write(self.layout.table, data.dtype, ADD, TABLE)
+        return edges.run(lambda x: x, [(1, data)], total)[0]
 
     def reduce_term(
-        self,
-        term: Term,
-        *arguments: tuple[Side, jax.Array],
-        dtype: DTypeLike,
-        reduction: Reduction = ADD,
+        self, term: Term, *arguments: Argument, dtype: np.dtype, reduction: Reduction = ADD
     ) -> jax.Array:
-        where = ([self.ids], self.indexing, self.layout.table)
-        return _primitives.fused(term, arguments, *where, dtype, reduction=reduction)
+        return self._run(term, arguments, Write(self.layout.table, dtype, reduction, TABLE))
 
     def map_term(
-        self, term: Term, *arguments: tuple[Side, jax.Array], dtype: DTypeLike, padding: float
+        self, term: Term, *arguments: Argument, dtype: np.dtype, padding: float
     ) -> jax.Array:
         fill = np.array(padding, dtype).tobytes()
-        where = ([self.ids], self.indexing, self.layout.values)
-        return _primitives.fused(term, arguments, *where, dtype, fill=fill)
+        return self._run(term, arguments, Write(self.layout.values, dtype, fill=fill))
+
+    def _run(self, term: Term, arguments: Sequence[Argument], write: Write) -> jax.Array:
+        return Edges.of(self.ids, self.layout, self.indexing).run(term, arguments, write)[0]
 
 
-@dataclasses.dataclass(frozen=True)
-class Differentiated(Shortcut):
-    """A step of a statistic that has a tangent of its own, cheaper than that of its parts."""
+def with_tangent(
+    value: Callable[[Grouping, jax.Array], jax.Array],
+    both: Callable[[Grouping, jax.Array, jax.Array], Pair],
+) -> Callable[[Grouping, jax.Array], jax.Array]:
+    """A statistic whose tangent, which `both` gives after its value, is cheaper than its parts'."""
 
-    name: str
+    def jvp(primals: tuple[Grouping, jax.Array], tangents: Any) -> Pair:
+        result, tangent = both(*primals, tangents[1])
+        return result, sharded_like(jax.typeof(result), tangent)
 
-    def of(self, grouping: Grouping, data: jax.Array) -> jax.Array:
-        unused = full(grouping.layout.table, np.zeros((), data.dtype))
-        return self(unused, data, grouping.ids, grouping.indexing)[0]
-
-    @abc.abstractmethod
-    def value(self, grouping: Grouping, data: jax.Array) -> jax.Array: ...
-
-    @abc.abstractmethod
-    def with_tangent(self, grouping: Grouping, data: jax.Array, tangent: jax.Array) -> Pair: ...
-
-    def compose(
-        self, table: jax.Array, updates: jax.Array, indices: jax.Array, indexing: Indexing
-    ) -> list[jax.Array]:
-        return [self.value(self._grouping((table, updates, indices), indexing), updates)]
-
-    def jvp(
-        self, primals: Sequence[jax.Array], tangents: Sequence[jax.Array], indexing: Indexing
-    ) -> tuple[list[jax.Array], list[jax.Array]]:
-        value, tangent = self.with_tangent(
-            self._grouping(primals, indexing), primals[1], tangents[1]
-        )
-        return [value], [sharded_like(jax.typeof(value), tangent)]
-
-    def _grouping(self, arguments: Sequence[jax.Array], indexing: Indexing) -> Grouping:
-        layout = Layout.of(indexing, *(x.shape for x in arguments))
-        return Grouping(self.name, arguments[2], layout, indexing)
+    function = jax.custom_jvp(value)
+    function.defjvp(jvp)
+    return function
 
 
-@dataclasses.dataclass(frozen=True)
-class _Recomputed(Differentiated):
-    """A statistic whose backward pass computes its tables again, so that no loop keeps them."""
+def _recomputed(compute: Callable[[Grouping, jax.Array], jax.Array]) -> Callable[..., jax.Array]:
+    """Its backward pass computes the tables again, so that no loop keeps them."""
 
-    statistic: "Statistic"
-    settings: tuple[Any, ...]
+    def both(grouping: Grouping, data: jax.Array, tangent: jax.Array) -> Pair:
+        return jax.jvp(jax.checkpoint(partial(compute, grouping)), (data,), (tangent,))
 
-    def results(self, layout: Layout, dtype: np.dtype) -> Sequence[tuple[Side, np.dtype]]:
-        return ((self.statistic.side, self.statistic.dtype(dtype)),)
-
-    def value(self, grouping: Grouping, data: jax.Array) -> jax.Array:
-        result = self.statistic.compute(grouping, data, *self.settings)
-        return result.astype(self.statistic.dtype(data.dtype))
-
-    def with_tangent(self, grouping: Grouping, data: jax.Array, tangent: jax.Array) -> Pair:
-        return jax.jvp(jax.checkpoint(partial(self.value, grouping)), (data,), (tangent,))
+    return with_tangent(compute, both)  # `jet` has no rule for a checkpoint
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -254,13 +226,15 @@ def _apply(
     grouping = Grouping(
         name, ids, layout, indexing if checks_itself else indexing.unchecked(), order
     )
-    guard = Guard.of([ids], layout, indexing.unchecked() if checks_itself else indexing)
+    guard = Guard.of(ids, layout, indexing.unchecked() if checks_itself else indexing)
     data = guard.argument("values", data)
     is_sparse = touches_little(layout, indexing) and not spans_devices(data, ids)
-    if is_sparse and statistic.keeps_tables and is_inexact(data.dtype):
-        result = _Recomputed(name, statistic, settings).of(grouping, data)
-    else:
-        result = statistic.compute(grouping, data, *settings).astype(dtype)
+
+    def compute(grouping: Grouping, data: jax.Array) -> jax.Array:
+        return statistic.compute(grouping, data, *settings).astype(dtype)
+
+    recomputes = is_sparse and statistic.keeps_tables and is_inexact(data.dtype)
+    result = (_recomputed(compute) if recomputes else compute)(grouping, data)
 
     if fill is not None:
         fill = as_table(name, fill, result, guard)

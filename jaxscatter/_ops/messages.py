@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxscatter import _primitives
 from jaxscatter._dtypes import arithmetic_dtype, float_dtype, is_narrow_float, kind
-from jaxscatter._layout import Layout, Shape, Side
+from jaxscatter._layout import Layout, Shape
 from jaxscatter._meshes import repeated, sharded_like, spans_devices, splits
 from jaxscatter._ops import canonical, forms, values
 from jaxscatter._ops import indices as index_checks
@@ -22,12 +22,13 @@ from jaxscatter._ops.staging import staged
 from jaxscatter._ops.values import Input
 from jaxscatter._primitives.definitions import full
 from jaxscatter._primitives.duplicates import count_edges
-from jaxscatter._primitives.guards import Guard
+from jaxscatter._primitives.edges import DIRECT, TABLE, Argument, Edges
+from jaxscatter._program import Write
 from jaxscatter._reductions import ADD, MAX, MEAN, MIN, REDUCTIONS
-from jaxscatter._terms import Term, identity
 
 _NAME = "gather_reduce"
 _OFFERED = (ADD, MEAN, MIN, MAX)
+_SOURCES = 1  # the index that the rows are read through
 
 
 def gather_reduce(
@@ -116,16 +117,16 @@ def _reduce(
     # Merged axes make longer rows for the kernels, but only the first of them can be sharded. And
     # putting the edges in order would move them between devices.
     merges = not spans_devices(data, sources, ids, weights)
-    side: Side = "values"
+    through: int | None = DIRECT
     axes, lanes = list(range(data.ndim)), 0 if merges else max(0, data.ndim - 2)
     if weights is not None:
         weights = _with_all_axes(weights, sources.shape, data.shape)
         if merges:
             axes, weights = _varying_first(weights, sources.ndim, data.shape)
             data = data.transpose(axes)
-        side, weights = _as_lanes(weights, sources.shape, data, lanes)
-        lanes = weights.ndim - 1 - (sources.ndim if side == "values" else 1)
-        if merges and side == "values":
+        through, weights = _as_lanes(weights, sources.shape, data, lanes)
+        lanes = weights.ndim - 1 - (sources.ndim if through is DIRECT else 1)
+        if merges and through is DIRECT:
             weights = values.flatten(weights, 0, sources.ndim)
     data = values.flatten(data, 1 + lanes, data.ndim)  # the axes that share a weight
     if merges:
@@ -135,10 +136,9 @@ def _reduce(
 
     form = Form(0, data.ndim - 1, form.sizes, (*ids.shape, *data.shape[1:]))
     reading = form._replace(sizes=data.shape[:1])
-    sources, _ = canonical.address(_NAME, "sources", sources, reading, options)
+    sources, looking_up = canonical.address(_NAME, "sources", sources, reading, options)
     ids, indexing = canonical.address(_NAME, "segment_ids", ids, form, options)
-    indexing = indexing.replace(check=options.check(_NAME, "segment_ids", "sources"))
-    per_edge = weights if side == "values" else None
+    per_edge = weights if through is DIRECT else None
     if order is not None and merges and indexing.mode == "drop" and _are_light(per_edge, data):
         order, ids = (x.reshape(ids.shape) for x in verified(order, ids.ravel(), *form.sizes))
         permuting = indexing.resolved(unique=True)
@@ -146,32 +146,38 @@ def _reduce(
         if per_edge is not None:
             weights = _primitives.gather(per_edge, order, permuting, per_edge.shape)
 
-    arguments: list[tuple[Side, jax.Array]] = [("source", data)]
-    term: Term = identity
+    arguments: list[Argument] = [(_SOURCES, data)]
     if weights is not None:
-        arguments.append((side, weights if side == "values" else full(data.shape, weights)))
-        term = lax.bitwise_and if kind(dtype) == "bool" else lax.mul
+        arguments.append((through, weights if through is DIRECT else full(data.shape, weights)))
     table = (*form.sizes, *data.shape[1:])
-    layout = Layout(0, form.inner, table, form.values, ids.shape[:-1], data.shape)
+    layout = Layout.of(indexing, table, form.values, ids.shape)
     exact = arithmetic_dtype(dtype) if row in (MIN, MAX) else dtype  # winners are found unrounded
     if fill is None and dtype != exact and np.isfinite(row.identity(dtype)):
         fill = jnp.asarray(row.identity(dtype))  # a float with no infinity would round one to NaN
 
     # A fill value would hide the marks of a call that checked its own indices.
-    guard = Guard.of([ids, sources], layout, indexing.unchecked() if fill is None else indexing)
-    indexing = indexing if fill is None else indexing.unchecked()
-    arguments = [(own, guard.argument(own, x)) for own, x in arguments]
-    result = _primitives.fused(
-        term, arguments, guard.indices, indexing, table, exact, reduction=row
+    edges = Edges.of(ids, layout, indexing).also(
+        sources, data.shape[:1], looking_up.without_promises()
     )
-    result = result.astype(dtype)
+    guard = (edges.unchecked() if fill is None else edges).guard
+    edges = edges if fill is None else edges.unchecked()
+    arguments = [
+        (own, guard.argument("values" if own is DIRECT else "table", x)) for own, x in arguments
+    ]
+    result = edges.run(_message, arguments, Write(table, exact, row, TABLE))[0].astype(dtype)
     if fill is not None:
         fill = values.broadcast(_NAME, "fill_value", fill, shape, dtype).transpose(axes)
-        counts = count_edges(guard.indices, layout, indexing, result)
+        counts = count_edges(edges, TABLE, result)
         fill = as_table(_NAME, fill.reshape(table), result, guard)
         result = guard.result("table", jnp.where(counts > 0, result, fill))
     result = result.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes).tolist())
     return canonical.placed(result, options)
+
+
+def _message(row: jax.Array, weight: jax.Array | None = None) -> jax.Array:
+    if weight is None:
+        return row
+    return lax.bitwise_and(row, weight) if kind(row.dtype) == "bool" else lax.mul(row, weight)
 
 
 def _are_light(weights: jax.Array | None, data: jax.Array) -> bool:
@@ -208,12 +214,10 @@ def _varying_first(weights: jax.Array, edge_axes: int, data: Shape) -> tuple[lis
     return [0, *row], weights.reshape((*weights.shape[:edge_axes], *(own[axis] for axis in row)))
 
 
-def _as_lanes(
-    weights: jax.Array, edges: Shape, data: jax.Array, fewest: int
-) -> tuple[Side, jax.Array]:
+def _as_lanes(weights: jax.Array, edges: Shape, data: jax.Array, fewest: int) -> Argument:
     """Weights of shape `(*edges, *lanes, 1)`. The `fewest` or more lanes cover where they vary.
 
-    If all edges share them, they go with the source instead, and have size 1 on its first axis.
+    If all edges share them, they are read as the rows are, and have size 1 on its first axis.
     """
     whole = (*edges, *data.shape[1:])
     rank = max(
@@ -228,4 +232,4 @@ def _as_lanes(
     if shared or weights.shape != shape or not (is_narrow_float(weights.dtype) and wide == "f4"):
         weights = weights.astype(wide)
     weights = _with_more_axes(repeated(weights, shape, like_data), 1)
-    return ("source", values.flatten(weights, 0, len(edges))) if shared else ("values", weights)
+    return (_SOURCES, values.flatten(weights, 0, len(edges))) if shared else (DIRECT, weights)

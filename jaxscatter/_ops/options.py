@@ -95,7 +95,7 @@ class Options(NamedTuple):
 def as_flag(name: str, argument: str, value: Any) -> bool:
     try:
         return bool(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise TypeError(
             f"{name}: {argument} must be True or False, but is {value!r}. Under jit, close over it "
             "or list it in static_argnames."

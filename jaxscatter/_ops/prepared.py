@@ -23,8 +23,8 @@ from jaxscatter._ops.staging import staged
 from jaxscatter._ops.values import Array, Input, flatten, is_traced, unsharded
 from jaxscatter._positions import apply_mode, resolve
 from jaxscatter._primitives.definitions import full
-from jaxscatter._primitives.duplicates import StableOrder
 from jaxscatter._primitives.guards import Guard
+from jaxscatter._primitives.ordering import stable_order
 from jaxscatter._reductions import ADD
 
 _FLAT = Indexing(0, 0)
@@ -263,10 +263,8 @@ def _sort_keys(ids: jax.Array, length: Any) -> jax.Array:
 
 @staged(1)
 def _sort(ids: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
-    keys, unused = _sort_keys(flatten(ids, 0, ids.ndim), length), np.int32(0)
-    (order,) = StableOrder()(
-        full((length + 1,), unused), full(keys.shape, unused), keys[:, None], _FLAT
-    )
+    keys = _sort_keys(flatten(ids, 0, ids.ndim), length)
+    order = stable_order(keys, length + 1)
     return order, _primitives.gather(keys, order[:, None], _FLAT, keys.shape)
 
 

@@ -16,11 +16,10 @@ import numpy as np
 from jax import lax
 
 from jaxscatter._dtypes import arithmetic_dtype, exact_quotient, kind
-from jaxscatter._layout import Layout, Side
-from jaxscatter._ops.grouping import Differentiated, Grouping, Pair
+from jaxscatter._ops.grouping import Grouping, Pair, Term, with_tangent
 from jaxscatter._primitives.definitions import full
+from jaxscatter._primitives.edges import DIRECT, TABLE, Argument
 from jaxscatter._reductions import MAX
-from jaxscatter._terms import Sided, Term
 
 
 def _magnitude(x: jax.Array) -> jax.Array:
@@ -77,29 +76,29 @@ class _Moments(NamedTuple):
 
     variance: jax.Array
     unit: jax.Array
-    centred: Sided
+    centred: Sequence[Argument]
 
     @classmethod
     def of(cls, grouping: Grouping, data: jax.Array, counts: jax.Array) -> "_Moments":
         dtype = counts.dtype
-        constant: tuple[Side, jax.Array] = ("values", lax.stop_gradient(data))
+        constant: Argument = (DIRECT, lax.stop_gradient(data))
 
-        def mean(term: Term, *arguments: tuple[Side, jax.Array]) -> jax.Array:
+        def mean(term: Term, *arguments: Argument) -> jax.Array:
             return exact_quotient(grouping.reduce_term(term, *arguments, dtype=dtype), counts)
 
         peak = grouping.reduce_term(_magnitude, constant, dtype=dtype, reduction=MAX)
         scale, unit = _scale_and_unit(peak)
-        scaled: Sided = (("values", data), ("table", scale))
-        estimate = mean(lax.mul, constant, ("table", scale))
-        error = mean(_distance, *scaled, ("table", estimate))
+        scaled: Sequence[Argument] = ((DIRECT, data), (TABLE, scale))
+        estimate = mean(lax.mul, constant, (TABLE, scale))
+        error = mean(_distance, *scaled, (TABLE, estimate))
         centre = lax.stop_gradient(estimate + error)
         rest = (estimate - centre) + error
-        square = mean(_squared_distance, *scaled, ("table", centre))
+        square = mean(_squared_distance, *scaled, (TABLE, centre))
         # No distance but 0 is below the spacing of floats, which bounds the mean of them all.
         info = jnp.finfo(dtype)
         bound = square / jnp.maximum(abs(centre) * (info.eps / 4), info.tiny)
         rest += lax.stop_gradient(jnp.clip(rest, -bound, bound) - rest)
-        return cls(square - rest * rest, unit, (*scaled, ("table", centre), ("table", rest)))
+        return cls(square - rest * rest, unit, (*scaled, (TABLE, centre), (TABLE, rest)))
 
 
 def _parts(x: jax.Array) -> Sequence[jax.Array]:
@@ -107,35 +106,37 @@ def _parts(x: jax.Array) -> Sequence[jax.Array]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Spread(Differentiated):
+class Spread:
     """The variance, or its `root`. It is 0 where a segment has no more than `ddof` entries."""
 
     ddof: float
     root: bool
 
-    def results(self, layout: Layout, dtype: np.dtype) -> Sequence[tuple[Side, np.dtype]]:
-        return (("table", arithmetic_dtype(jnp.finfo(dtype).dtype)),)
+    def __call__(self, grouping: Grouping, data: jax.Array) -> jax.Array:
+        return with_tangent(self._value, self._with_tangent)(grouping, data)
 
-    def value(self, grouping: Grouping, data: jax.Array) -> jax.Array:
+    def _value(self, grouping: Grouping, data: jax.Array) -> jax.Array:
         return self._with_slopes(grouping, data)[0]
 
-    def with_tangent(self, grouping: Grouping, data: jax.Array, tangent: jax.Array) -> Pair:
+    def _with_tangent(self, grouping: Grouping, data: jax.Array, tangent: jax.Array) -> Pair:
         # Deviations add up to 0, so the mean's own tangent drops out.
         value, slopes = self._with_slopes(grouping, data)
         tangents = (
-            grouping.reduce_term(_weighted_deviation, *slope, ("values", part), dtype=value.dtype)
+            grouping.reduce_term(_weighted_deviation, *slope, (DIRECT, part), dtype=value.dtype)
             for slope, part in zip(slopes, _parts(tangent), strict=True)
         )
         return value, reduce(jnp.add, tangents)
 
-    def _with_slopes(self, grouping: Grouping, data: jax.Array) -> tuple[jax.Array, list[Sided]]:
+    def _with_slopes(
+        self, grouping: Grouping, data: jax.Array
+    ) -> tuple[jax.Array, list[Sequence[Argument]]]:
         """The value, and for each part of `data` the leading arguments of `_weighted_deviation`."""
-        ((_, dtype),) = self.results(grouping.layout, data.dtype)
+        dtype = arithmetic_dtype(jnp.finfo(data.dtype).dtype)
         counts = grouping.count().astype(dtype)
         is_free = counts > self.ddof
         share = jnp.where(is_free, 1 / jnp.where(is_free, counts - self.ddof, 1), 0)
         parts = [_Moments.of(grouping, part, jnp.maximum(counts, 1)) for part in _parts(data)]
-        variances = [jnp.where(is_free, part.variance, 0) * (counts * share) for part in parts]
+        variances = [jnp.where(is_free, part.variance, 0.0) * (counts * share) for part in parts]
         if self.root:
             value, weights = _root(variances, [part.unit for part in parts])
         else:
@@ -143,7 +144,7 @@ class Spread(Differentiated):
             value = reduce(jnp.add, (variance * x.unit * x.unit for variance, x in pairs))
             weights = [2 * part.unit for part in parts]
         return value, [
-            [*part.centred, ("table", full(grouping.layout.table, weight * share))]
+            [*part.centred, (TABLE, full(grouping.layout.table, weight * share))]
             for part, weight in zip(parts, weights, strict=True)
         ]
 
@@ -158,5 +159,5 @@ def _root(
     ratios = [jnp.minimum(own / unit, step) for own in units]
     total = reduce(jnp.add, (v * r * r for v, r in zip(variances, ratios, strict=True)))
     flat = total == 0  # where the root's slope is infinite
-    root = jnp.sqrt(jnp.where(flat, 1, total))
-    return jnp.where(flat, 0, root * unit), [jnp.where(flat, 0, ratio / root) for ratio in ratios]
+    root = jnp.sqrt(jnp.where(flat, 1.0, total))
+    return jnp.where(flat, 0.0, root * unit), [jnp.where(flat, 0.0, r / root) for r in ratios]

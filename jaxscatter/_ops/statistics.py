@@ -1,7 +1,5 @@
 """How each segment statistic is computed. Padding never reaches a term."""
 
-import dataclasses
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,16 +9,14 @@ import numpy as np
 from jax import lax
 
 from jaxscatter._dtypes import arithmetic_dtype, extreme, float_dtype, kind, widen
-from jaxscatter._layout import Layout, Side
 from jaxscatter._meshes import sharded_like
 from jaxscatter._ops.canonical import reduction_for
-from jaxscatter._ops.grouping import Differentiated, Grouping, Pair, Statistic
+from jaxscatter._ops.grouping import Grouping, Pair, Statistic, with_tangent
 from jaxscatter._ops.spread import Spread
 from jaxscatter._primitives import gather
-from jaxscatter._primitives.definitions import full
-from jaxscatter._primitives.shortcuts import FirstWinner
+from jaxscatter._primitives.edges import DIRECT, TABLE
+from jaxscatter._primitives.ties import first_winner
 from jaxscatter._reductions import MAX, MEAN, MIN, MUL, Reduction
-from jaxscatter._terms import Sided
 
 _REAL = ("bool", "integer", "float")
 
@@ -43,8 +39,7 @@ def _as_float(data: jax.Array) -> jax.Array:
 
 def _first_winner(grouping: Grouping, data: jax.Array, *, reduction: Reduction) -> jax.Array:
     row = reduction_for(grouping.name, reduction, data.dtype)
-    start = full(grouping.layout.table, row.identity(data.dtype))
-    (first,) = FirstWinner(row)(start, lax.stop_gradient(data), grouping.ids, grouping.indexing)
+    first = first_winner(row, data, grouping.ids, grouping.layout, grouping.indexing)
     # A gather would take -1 for the last entry.
     first = first.astype(_index_dtype(first.dtype))
     return jnp.where(first < 0, extreme(first.dtype, highest=False), first)
@@ -55,7 +50,7 @@ def _spread(grouping: Grouping, data: jax.Array, ddof: float, *, root: bool) -> 
         # Floats cannot hold large integers, but unsigned distances from the least one are exact.
         least = gather(grouping.reduce(data, MIN), grouping.ids, grouping.indexing, data.shape)
         data = (data - sharded_like(jax.typeof(data), least)).astype(f"u{data.dtype.itemsize}")
-    return Spread(grouping.name, ddof, root).of(grouping, _as_float(data))
+    return Spread(ddof, root)(grouping, _as_float(data))
 
 
 @jax.custom_jvp
@@ -84,8 +79,8 @@ def _peak_and_total(grouping: Grouping, data: jax.Array) -> tuple[jax.Array, jax
     """Each segment's maximum, and its sum of `exp(data - maximum)`, or 1 if it has no weight."""
     peak = grouping.reduce(lax.stop_gradient(data), MAX)
     dtype = arithmetic_dtype(data.dtype)
-    total = grouping.reduce_term(_weight, ("values", data), ("table", peak), dtype=dtype)
-    return peak, jnp.where(total == 0, 1, total)
+    total = grouping.reduce_term(_weight, (DIRECT, data), (TABLE, peak), dtype=dtype)
+    return peak, jnp.where(total == 0, 1.0, total)
 
 
 def _logsumexp(grouping: Grouping, data: jax.Array) -> jax.Array:
@@ -97,36 +92,33 @@ def _log_softmax(grouping: Grouping, data: jax.Array) -> jax.Array:
     # Widened first, so that the two parts of a gradient cancel before they are rounded.
     dtype, data = float_dtype(data.dtype), widen(_as_float(data))
     peak, total = _peak_and_total(grouping, data)
-    arguments: Sided = (("values", data), ("table", peak), ("table", jnp.log(total)))
+    arguments = ((DIRECT, data), (TABLE, peak), (TABLE, jnp.log(total)))
     lowest = float(extreme(dtype, highest=False))
     return grouping.map_term(_log_probability, *arguments, dtype=dtype, padding=lowest)
 
 
 def _softmax(grouping: Grouping, data: jax.Array) -> jax.Array:
-    return _Probabilities(grouping.name).of(grouping, _as_float(data))
+    return _probabilities(grouping, _as_float(data))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Probabilities(Differentiated):
-    def results(self, layout: Layout, dtype: np.dtype) -> Sequence[tuple[Side, np.dtype]]:
-        return (("values", dtype),)
+def _normalised(grouping: Grouping, data: jax.Array) -> jax.Array:
+    peak, total = _peak_and_total(grouping, data)
+    arguments = ((DIRECT, data), (TABLE, peak), (TABLE, 1 / total))
+    return grouping.map_term(_probability, *arguments, dtype=data.dtype, padding=0)
 
-    def value(self, grouping: Grouping, data: jax.Array) -> jax.Array:
-        peak, total = _peak_and_total(grouping, data)
-        arguments: Sided = (("values", data), ("table", peak), ("table", 1 / total))
-        return grouping.map_term(_probability, *arguments, dtype=data.dtype, padding=0)
 
-    def with_tangent(self, grouping: Grouping, data: jax.Array, tangent: jax.Array) -> Pair:
-        # In terms of the result, which spares a pass and every exponential.
-        p = self.of(grouping, widen(data))
-        tangent = sharded_like(jax.typeof(p), widen(tangent))
-        mean = grouping.reduce_term(lax.mul, ("values", p), ("values", tangent), dtype=p.dtype)
-        shared = grouping.map_term(
-            lax.mul, ("values", p), ("table", -mean), dtype=p.dtype, padding=0
-        )
-        # Padding can hold NaN in either factor.
-        own = jnp.where(p > 0, jnp.where(p > 0, p, 0) * tangent, 0)
-        return p.astype(data.dtype), (own + shared).astype(data.dtype)
+def _normalised_with_tangent(grouping: Grouping, data: jax.Array, tangent: jax.Array) -> Pair:
+    """In terms of the result, which spares a pass and every exponential."""
+    p = _probabilities(grouping, widen(data))
+    tangent = sharded_like(jax.typeof(p), widen(tangent))
+    mean = grouping.reduce_term(lax.mul, (DIRECT, p), (DIRECT, tangent), dtype=p.dtype)
+    shared = grouping.map_term(lax.mul, (DIRECT, p), (TABLE, -mean), dtype=p.dtype, padding=0)
+    # Padding can hold NaN in either factor.
+    own = jnp.where(p > 0, jnp.where(p > 0, p, 0.0) * tangent, 0.0)
+    return p.astype(data.dtype), (own + shared).astype(data.dtype)
+
+
+_probabilities = with_tangent(_normalised, _normalised_with_tangent)
 
 
 def _one_scatter(name: str, reduction: Reduction, **fields: Any) -> Statistic:

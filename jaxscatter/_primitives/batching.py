@@ -1,6 +1,5 @@
-"""The batching rule. A batch becomes one more axis of the same call."""
+"""The batching rule in the canonical form. A batch becomes one more axis of the same call."""
 
-import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,13 +10,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching
 
 from jaxscatter._layout import Side
-from jaxscatter._primitives.definitions import bind, fused_p, gather_p, scatter_p
-from jaxscatter._primitives.guards import guard_p
-from jaxscatter._primitives.shapes import split
-from jaxscatter._primitives.shortcuts import shortcut_p
-
-# Names a `vmap` of our own over a call's lanes, none of whose results is thrown away.
-OWN_LANES = "jaxscatter lanes"
+from jaxscatter._meshes import bind
+from jaxscatter._primitives.definitions import gather_p, scatter_p
+from jaxscatter._primitives.guards import OWN_LANES, guard_p
+from jaxscatter._primitives.product import slopes_p
 
 
 def _batch(
@@ -34,19 +30,13 @@ def _batch(
     if all(dim is None for dim in dims):
         return along(primitive.bind(*arguments, **params), None)
 
-    sided, indices = split(list(zip(arguments, dims, strict=True)), fixed_sides or params["sides"])
-    indexing = params["indexing"]
-    if (
-        indexing.check
-        and axis_data.name != OWN_LANES
-        and any(dim is not None for _, dim in indices)
-    ):
-        indexing = indexing.replace(check=dataclasses.replace(indexing.check, batched=True))
+    sides, indexing = fixed_sides or params["sides"], params["indexing"]
+    pairs = list(zip(arguments, dims, strict=True))
+    sided, indices = list(zip(sides, pairs, strict=False)), pairs[len(sides) :]
+    if axis_data.name != OWN_LANES and any(dim is not None for _, dim in indices):
+        indexing = indexing.batched()
     guards_table = primitive is guard_p and sided[0][0] != "values"
-    if primitive is guard_p:
-        reads = guards_table and not params["active"]
-    else:
-        reads = primitive is not shortcut_p and params.get("reduction") is None
+    reads = primitive is gather_p or (guards_table and not params["active"])
     shares_tables = reads and all(dim is None for side, (_, dim) in sided if side != "values")
     if shares_tables:
         # The batch is just more reads, so the table and its cotangent are never copied.
@@ -70,6 +60,5 @@ def _batch(
 
 batching.fancy_primitive_batchers[gather_p] = partial(_batch, gather_p, ("table",))
 batching.fancy_primitive_batchers[scatter_p] = partial(_batch, scatter_p, ("table", "values"))
-batching.fancy_primitive_batchers[fused_p] = partial(_batch, fused_p, None)
 batching.fancy_primitive_batchers[guard_p] = partial(_batch, guard_p, None)
-batching.fancy_primitive_batchers[shortcut_p] = partial(_batch, shortcut_p, None)
+batching.fancy_primitive_batchers[slopes_p] = partial(_batch, slopes_p, ("table", "values"))

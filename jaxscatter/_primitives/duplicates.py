@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property, partial, reduce
 from typing import Any
 
@@ -12,13 +12,14 @@ import numpy as np
 from jax import lax
 
 from jaxscatter._dtypes import INT32_MAX, position_dtype
-from jaxscatter._layout import Indexing, Layout, Side
+from jaxscatter._layout import Indexing, Layout
 from jaxscatter._meshes import sharded_like, spans_devices, splits, with_result_type
 from jaxscatter._positions import apply_mode, ascend, keep, ordinals, resolve
-from jaxscatter._primitives.definitions import full, fused, gather, scatter
-from jaxscatter._primitives.shortcuts import Shortcut
+from jaxscatter._primitives.definitions import full, gather, scatter
+from jaxscatter._primitives.edges import DIRECT, TABLE, Edges
+from jaxscatter._primitives.ties import if_winner
+from jaxscatter._program import Write
 from jaxscatter._reductions import ADD, MAX, UPDATE
-from jaxscatter._terms import Sided, if_winner
 
 # Sorting one index costs about as much as filling this many table entries.
 SORT_COST = 256
@@ -42,16 +43,21 @@ def count(
     return counts if table is None else sharded_like(jax.typeof(table), counts)
 
 
-def count_edges(
-    indices: Sequence[jax.Array], layout: Layout, indexing: Indexing, table: jax.Array
-) -> jax.Array:
-    """Like `count`, but leaves out each value whose source, if it has one, is out of range."""
-    if len(indices) == 1:
-        return count(indices[0], layout, indexing, table)
-    ids, _ = resolve(indices[0], layout.sizes, indexing)
-    ids = keep(apply_mode(indices[1], layout.middle(layout.source), indexing)[1], ids)
-    layout = dataclasses.replace(layout, indices=ids.shape[:-1], source=())
-    return count(ids, layout, indexing.resolved(unique=indexing.unique), table)
+def count_edges(edges: Edges, index: int, table: jax.Array) -> jax.Array:
+    """Like `count`, for the edges that reach `table` through one of their indices."""
+    program, ids = edges.program, edges.coordinates[index]
+    indexing = program.indexing(index)
+    if len(program.indices) > 1:
+        ids, _ = resolve(ids, program.indices[index].sizes, indexing)
+        for number, other in enumerate(program.indices):
+            if number != index:
+                ids = keep(
+                    apply_mode(edges.coordinates[number], other.sizes, other.indexing)[1], ids
+                )
+        indexing = indexing.resolved(unique=indexing.unique)
+    return count(
+        ids, Layout.of(indexing, table.shape, program.grid.shape, ids.shape), indexing, table
+    )
 
 
 def last_at_each_position(
@@ -158,8 +164,9 @@ def read_by_winners(
     # With an index for each element, new indices would be as large as the result.
     own = full(layout.values, ordinals(layout))
     last = last_at_each_position(indices, layout, indexing, table)
-    arguments: Sided = [("values", own), ("table", last), ("table", table)]
-    return fused(if_winner, arguments, [indices], indexing, layout.values, table.dtype)
+    arguments = [(DIRECT, own), (TABLE, last), (TABLE, table)]
+    edges = Edges.of(indices, layout, indexing)
+    return edges.run(if_winner, arguments, Write(layout.values, table.dtype))[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -266,17 +273,3 @@ def _sorted(
     flat, order = lax.sort_key_val(flat, order, axis)
     digits = (flat // stride % size for stride, size in zip(strides, sizes, strict=True))
     return [jnp.where(flat < 0, -1, digit) for digit in digits], order
-
-
-@dataclasses.dataclass(frozen=True)
-class StableOrder(Shortcut):
-    """`Runs.order`, for one axis of indices that are all in range. Only shapes matter otherwise."""
-
-    def results(self, layout: Layout, dtype: np.dtype) -> Sequence[tuple[Side, np.dtype]]:
-        return (("values", position_dtype(layout.updates)),)
-
-    def compose(
-        self, table: jax.Array, updates: jax.Array, indices: jax.Array, indexing: Indexing
-    ) -> list[jax.Array]:
-        layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
-        return [full(updates.shape, Runs.of(indices, layout, indexing).order)]

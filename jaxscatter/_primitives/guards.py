@@ -20,8 +20,11 @@ from jax.interpreters import ad
 
 from jaxscatter._dtypes import is_inexact
 from jaxscatter._layout import Indexing, Layout, Shape, Side
-from jaxscatter._meshes import sharded_like
-from jaxscatter._primitives.definitions import bind, define
+from jaxscatter._meshes import bind, sharded_like
+from jaxscatter._primitives.definitions import define
+
+# Names a `vmap` of our own over a call's lanes, none of whose results is thrown away.
+OWN_LANES = "jaxscatter lanes"
 
 
 def _same_type(x: ShapedArray, *_: ShapedArray, **__: Any) -> ShapedArray:
@@ -36,7 +39,7 @@ class Guard:
     """The check of one call.
 
     Attributes:
-      indices: the table's, and then the source's if there is one.
+      indices: each array of them, in the order of the check's `arguments`.
       sizes: the lengths of the axes that each of those addresses.
       shape: that of the call's values.
     """
@@ -47,9 +50,8 @@ class Guard:
     indexing: Indexing
 
     @classmethod
-    def of(cls, indices: Sequence[jax.Array], layout: Layout, indexing: Indexing) -> "Guard":
-        sizes = (layout.sizes, layout.middle(layout.source))[: len(indices)]
-        return cls(indices, sizes, layout.values, indexing)
+    def of(cls, indices: jax.Array, layout: Layout, indexing: Indexing) -> "Guard":
+        return cls([indices], (layout.sizes,), layout.values, indexing)
 
     def result(self, side: Side, x: jax.Array, mark: np.ndarray | None = None) -> jax.Array:
         """`mark` is by default the dtype's fill value."""

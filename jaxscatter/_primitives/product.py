@@ -5,21 +5,24 @@ table's old value. Nothing is divided, so zeros are ordinary factors. Partial pr
 exponent apart, so a slope overflows or underflows only if its true value does.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
+from jax.interpreters import ad
 
 from jaxscatter._dtypes import arithmetic_dtype, kind, widen, with_bit_casts
 from jaxscatter._layout import Indexing, Layout, Side
-from jaxscatter._primitives.definitions import full, gather, scatter
+from jaxscatter._meshes import bind, spans_devices, with_result_type
+from jaxscatter._primitives.definitions import define, full, gather, scatter
 from jaxscatter._primitives.duplicates import Runs
-from jaxscatter._primitives.shortcuts import Shortcut
+from jaxscatter._primitives.shapes import result_type
+from jaxscatter._primitives.tangents import zero_tangent
 from jaxscatter._reductions import ADD, UPDATE
 
 _EXPONENT_LIMIT = 2**29  # the sum of two still fits in int32
@@ -102,7 +105,7 @@ def unit(dtype: np.dtype) -> Scaled:
 
 
 def _sorted_factors(updates: jax.Array, runs: Runs) -> Scaled:
-    return split(jnp.where(runs.in_range, runs.sort(widen(updates)), 1))
+    return split(jnp.where(runs.in_range, runs.sort(widen(updates)), 1.0))
 
 
 def _times_old(products: Scaled, table: jax.Array, runs: Runs) -> Scaled:
@@ -117,41 +120,58 @@ def running_products(table: jax.Array, updates: jax.Array, runs: Runs) -> jax.Ar
     return _times(_times_old(running, table, runs), jnp.ones_like(running.mantissa))
 
 
-@dataclasses.dataclass(frozen=True)
-class Slopes(Shortcut):
+def slopes_by_sorting(
+    table: jax.Array, updates: jax.Array, indices: jax.Array, *, indexing: Indexing
+) -> list[jax.Array]:
     """The slopes of a scattered product along the table and along the updates, each `Scaled`."""
+    layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
+    runs = Runs.of(indices, layout, indexing)
+    factors = _sorted_factors(updates, runs)
+    one = unit(factors.mantissa.dtype)
+    running = runs.scan(multiply, factors, one)
 
-    def results(self, layout: Layout, dtype: np.dtype) -> Sequence[tuple[Side, np.dtype]]:
-        sides: tuple[Side, ...] = ("table", "values")
-        return [(side, x) for side in sides for x in (arithmetic_dtype(dtype), np.dtype(np.int32))]
+    def at_ends(empty: jax.Array, values: jax.Array) -> jax.Array:
+        return scatter(
+            full(table.shape, empty), values, runs.end_coordinates, runs.indexing, UPDATE
+        )
 
-    def compose(
-        self, table: jax.Array, updates: jax.Array, indices: jax.Array, indexing: Indexing
-    ) -> list[jax.Array]:
-        layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
-        runs = Runs.of(indices, layout, indexing)
-        factors = _sorted_factors(updates, runs)
-        one = unit(factors.mantissa.dtype)
-        running = runs.scan(multiply, factors, one)
+    def shifted(products: Scaled, shift: int, edge: jax.Array) -> Scaled:
+        return jax.tree.map(
+            lambda empty, x: jnp.where(edge, empty, jnp.roll(x, shift, layout.outer)), one, products
+        )
 
-        def at_ends(empty: jax.Array, values: jax.Array) -> jax.Array:
-            ends = runs.end_coordinates
-            return scatter(full(table.shape, empty), values, ends, runs.indexing, UPDATE)
+    before = shifted(running, 1, runs.starts)
+    after = shifted(runs.scan(multiply, factors, one, reverse=True), -1, runs.ends)
+    others = _times_old(multiply(before, after), table, runs)
+    return [*map(at_ends, one, running), *(runs.unsort(x).reshape(updates.shape) for x in others)]
 
-        def shifted(products: Scaled, shift: int, edge: jax.Array) -> Scaled:
-            return jax.tree.map(
-                lambda empty, x: jnp.where(edge, empty, jnp.roll(x, shift, layout.outer)),
-                one,
-                products,
-            )
 
-        before = shifted(running, 1, runs.starts)
-        after = shifted(runs.scan(multiply, factors, one, reverse=True), -1, runs.ends)
-        others = _times_old(multiply(before, after), table, runs)
-        return [
-            *map(at_ends, one, running),
-            *(runs.unsort(x).reshape(updates.shape) for x in others),
-        ]
+def _slopes_shape_rule(
+    table: ShapedArray, updates: ShapedArray, indices: ShapedArray, *, indexing: Indexing
+) -> list[ShapedArray]:
+    layout = Layout.of(indexing, table.shape, updates.shape, indices.shape)
+    sided: list[tuple[Side, ShapedArray]] = [("table", table), ("values", updates)]
+    return [
+        result_type(layout, side, x.shape, sided, [indices]).update(dtype=dtype, weak_type=False)
+        for side, x in sided
+        for dtype in (arithmetic_dtype(table.dtype), np.dtype(np.int32))
+    ]
+
+
+def _slopes_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Any], *, indexing: Indexing
+) -> Any:
+    avals = _slopes_shape_rule(*map(jax.typeof, primals), indexing=indexing)
+    indexing = indexing.for_xla_to_partition() if spans_devices(primals) else indexing
+    by_sorting = with_result_type(avals, partial(slopes_by_sorting, indexing=indexing))
+    varied = tuple(map(ad.instantiate_zeros, tangents[:2]))
+    results, dots = jax.jvp(lambda *pair: by_sorting(*pair, primals[2]), tuple(primals[:2]), varied)
+    return results, [dots[0], zero_tangent(results[1]), dots[2], zero_tangent(results[3])]
+
+
+# Computes what `slopes_by_sorting` does, which a CPU kernel can do without a sort.
+slopes_p = define("jaxscatter_slopes", _slopes_shape_rule, multiple_results=True)
+ad.primitive_jvps[slopes_p] = _slopes_jvp
 
 
 def product_tangent(
@@ -163,7 +183,7 @@ def product_tangent(
     indexing: Indexing,
 ) -> jax.Array:
     """The tangent of `table` times its updates. A tangent of `None` is zero."""
-    slopes = Slopes()(table, updates, indices, indexing)
+    slopes = bind(slopes_p, table, updates, indices, indexing=indexing)
     tangent = full(table.shape, np.zeros((), slopes[0].dtype))
     if table_tangent is not None:
         tangent = _times(Scaled(*slopes[:2]), widen(table_tangent))

@@ -1,9 +1,8 @@
-"""Shape, dtype and sharding rules."""
+"""Shape, dtype and sharding rules in the canonical form."""
 
-import dataclasses
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +12,6 @@ from jaxscatter._dtypes import kind
 from jaxscatter._layout import Indexing, Layout, Shape, Side
 from jaxscatter._meshes import Names, as_spec, splits
 from jaxscatter._reductions import ON_BOOL, Reduction
-
-T = TypeVar("T")
 
 
 def gather_shape_rule(
@@ -44,52 +41,6 @@ def scatter_shape_rule(
     return result_type(
         layout, "table", table.shape, [("table", table), ("values", updates)], [indices]
     )
-
-
-def fused_shape_rule(
-    *avals: ShapedArray, sides: tuple[Side, ...], dtype: np.dtype, **params: Any
-) -> ShapedArray:
-    sided, indices = split(avals, sides)
-    layout = fused_layout(avals, sides=sides, **params)
-    for own, table in zip(indices, (layout.table, layout.source), strict=False):
-        _check("fused", dataclasses.replace(layout, table=table, indices=own.shape[:-1]), own)
-    for side, argument in sided:
-        shape = layout.shape(side)
-        repeated = (
-            (*shape[:-1], 1) if side == "values" and layout.source and layout.inner else shape
-        )
-        if argument.shape not in (shape, repeated):
-            raise ValueError(f"fused: {side} shapes {argument.shape} and {shape} differ.")
-    result = result_type(layout, result_side(params["reduction"]), params["shape"], sided, indices)
-    return result.update(dtype=dtype, weak_type=False)
-
-
-def split(arguments: Sequence[T], sides: Sequence[Side]) -> tuple[list[tuple[Side, T]], list[T]]:
-    """A primitive's arguments as those that have a side, and the indices."""
-    return list(zip(sides, arguments, strict=False)), list(arguments[len(sides) :])
-
-
-def result_side(reduction: Reduction | None) -> Side:
-    return "values" if reduction is None else "table"
-
-
-def fused_layout(
-    arguments: Sequence[Any],
-    *,
-    indexing: Indexing,
-    sides: tuple[Side, ...],
-    shape: Shape,
-    reduction: Reduction | None,
-    **_: Any,
-) -> Layout:
-    shapes = {side: x.shape for side, x in zip(sides, arguments, strict=False)}
-    shapes[result_side(reduction)] = shape
-    table, indices = shapes["table"], [x.shape[:-1] for x in arguments[len(sides) :]]
-    if "source" not in shapes:
-        return Layout(indexing.outer, indexing.inner, table, shapes["values"], indices[0])
-    layout = Layout(indexing.outer, indexing.inner, table, (), indices[0], shapes["source"])
-    edges = jnp.broadcast_shapes(*indices, shapes.get("values", ()))
-    return dataclasses.replace(layout, values=layout.with_middle(table, layout.middle(edges)))
 
 
 def _check(name: str, layout: Layout, indices: ShapedArray) -> None:

@@ -11,9 +11,11 @@ from jax.experimental import jet
 from jax.extend.core import Primitive
 
 from jaxscatter._dtypes import is_inexact
-from jaxscatter._primitives.definitions import fused_p, gather_p, scatter_p
+from jaxscatter._primitives.definitions import gather_p, scatter_p
+from jaxscatter._primitives.edges import edge_p
 from jaxscatter._primitives.guards import guard_p
-from jaxscatter._primitives.shortcuts import shortcut_p
+from jaxscatter._primitives.ordering import order_p
+from jaxscatter._primitives.product import slopes_p
 from jaxscatter._reductions import MUL
 
 
@@ -61,5 +63,9 @@ def _along_curve(function: Any, point: Sequence[Any], terms: Sequence[Sequence[A
     return outputs
 
 
-for _primitive in (gather_p, scatter_p, fused_p, shortcut_p, guard_p):
-    jet.jet_rules[_primitive] = partial(_coefficients, _primitive)
+def register(primitive: Primitive) -> None:
+    jet.jet_rules[primitive] = partial(_coefficients, primitive)
+
+
+for _primitive in (gather_p, scatter_p, edge_p, slopes_p, order_p, guard_p):
+    register(_primitive)

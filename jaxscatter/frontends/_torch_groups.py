@@ -24,8 +24,7 @@ from jaxscatter._ops.forms import as_length
 from jaxscatter._ops.indices import as_indices, check_limits, value_range
 from jaxscatter._ops.options import ExecutionOptions, ReductionName, parse_options
 from jaxscatter._ops.values import Array, Input, as_data, as_dtype, is_traced, unsharded
-from jaxscatter._primitives.batching import OWN_LANES
-from jaxscatter._primitives.guards import Guard
+from jaxscatter._primitives.guards import OWN_LANES, Guard
 from jaxscatter.frontends import _torch_starts as starts
 from jaxscatter.frontends._torch_index import (
     Index,
@@ -125,7 +124,8 @@ class Groups:
         if is_inexact(self.src.dtype):
             # Adds 0, for the second derivative that equal values have and their deviation lacks.
             steps = dataclasses.replace(self, src=wide.src - jax.lax.stop_gradient(wide.src))
-            squares += jnp.where(own == 0, steps.statistic(js.segment_var, ddof=ddof) * freedom, 0)
+            variance = steps.statistic(js.segment_var, ddof=ddof)
+            squares += jnp.where(own == 0, variance * freedom, 0.0)
         return starts.deviation(own, squares, freedom).astype(float_dtype(self.out.dtype))
 
     def with_out_as_entries(self) -> "Groups":

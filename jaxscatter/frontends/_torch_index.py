@@ -14,8 +14,7 @@ from jaxscatter._ops import forms
 from jaxscatter._ops import indices as index_checks
 from jaxscatter._ops.options import ExecutionOptions, Mode, ReductionName, parse_options
 from jaxscatter._ops.values import Array, is_traced
-from jaxscatter._primitives.batching import OWN_LANES
-from jaxscatter._primitives.guards import Guard
+from jaxscatter._primitives.guards import OWN_LANES, Guard
 
 
 class Options(ExecutionOptions, total=False):

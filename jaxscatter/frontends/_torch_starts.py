@@ -21,7 +21,7 @@ def integer_mean(
 def deviation(own: jax.Array, squares: jax.Array, freedom: jax.Array) -> jax.Array:
     """`sqrt(own**2 + squares / freedom)`. Where that is 0, so is the derivative."""
     other = jnp.sqrt(abs(squares)) / jnp.sqrt(freedom)
-    less = jnp.sqrt(jnp.where(squares < 0, own - other, 0)) * jnp.sqrt(own + other)
+    less = jnp.sqrt(jnp.where(squares < 0, own - other, 0.0)) * jnp.sqrt(own + other)
     return jnp.where((squares < 0) | jnp.isnan(own), less, jnp.hypot(own, other))
 
 
@@ -30,6 +30,6 @@ def _deviation_jvp(
     primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
     (own, _, freedom), result = primals, deviation(*primals)
-    divisor = jnp.where(result == 0, 1, result)
+    divisor = jnp.where(result == 0, 1.0, result)
     slope = own / divisor * tangents[0] + 0.5 / freedom / divisor * tangents[1]
-    return result, jnp.where(result == 0, 0, slope)
+    return result, jnp.where(result == 0, 0.0, slope)

@@ -37,6 +37,7 @@ def test_filled_by_two_processes_then_damaged(tmp_path):
     assert output_of(start(tmp_path)) == "loaded\n"
 
 
+@pytest.mark.exhaustive
 def test_changed_source_makes_entries_stale(tmp_path):
     package = shutil.copytree(ROOT / "jaxscatter", tmp_path / "jaxscatter")
     prelude = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n"
@@ -46,6 +47,7 @@ def test_changed_source_makes_entries_stale(tmp_path):
     assert output_of(start(tmp_path / "cache", prelude)) == "compiled\n"
 
 
+@pytest.mark.exhaustive
 def test_nowhere_to_write(tmp_path):
     """Permissions do not stop root, but nobody can make a directory inside a file."""
     (tmp_path / "file").touch()

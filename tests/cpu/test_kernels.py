@@ -15,7 +15,7 @@ from absl.testing import parameterized
 
 import jaxscatter as js
 from jaxscatter._cpu import abi, nests, schedule
-from jaxscatter._lowering import native
+from jaxscatter._lowering.backends import native
 from tests import fuzz
 from tests.support import (
     assert_close,
@@ -27,7 +27,7 @@ from tests.support import (
     uses_kernel,
 )
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.sample(2)]
 
 add_rows = partial(js.scatter_slices, reduction="add")
 
@@ -52,6 +52,10 @@ def _work(plan):
 
 
 class MemorySafetyTest(parameterized.TestCase):
+    def test_a_few_fuzzed_calls(self):
+        self.assertContainsSubset(["one task", "many tasks"], fuzz.run(range(175, 185), inputs=6))
+
+    @pytest.mark.exhaustive
     def test_fuzzed_calls_reach_every_schedule(self):
         reached = fuzz.run(range(175), inputs=6)
         self.assertContainsSubset(
@@ -60,6 +64,7 @@ class MemorySafetyTest(parameterized.TestCase):
         )
 
     @parameterized.parameters("prod", "std", "argmax", "softmax")
+    @pytest.mark.sample(1)
     def test_fused_kernels(self, name):
         for seed, shape in enumerate([(90,), (40, 19), (2, 60, 3), (70, 80)]):
             random, axis = np.random.default_rng(seed), len(shape) // 3
@@ -158,6 +163,7 @@ class ScheduleTest(parameterized.TestCase):
         ("scatter_add", (2048, 2048), 1, False),
         ("gather", (64, 128, 512), 1, False),
     )
+    @pytest.mark.sample(None)
     def test_work_and_scratch_on_64_cores(self, name, shape, length_or_axis, ascending):
         data, function = jax.ShapeDtypeStruct(shape, np.float32), getattr(js, name)
         indices = jax.ShapeDtypeStruct(shape[:1] if "segment" in name else shape, np.int32)
@@ -273,6 +279,7 @@ class OriginTest(parameterized.TestCase):
         (np.float16, np.float32),
         (np.float32, np.complex64),
     )
+    @pytest.mark.sample(None)
     def test_casts_inside_the_program(self, source, target):
         data, updates = (np.array([-3, 100, 7]) + 0.3).astype(np.float32), np.array([5, 0.7, -9])
         data, updates = (
@@ -314,6 +321,7 @@ def header_offsets(struct):
 
 class InterfaceTest(parameterized.TestCase):
     @parameterized.parameters([[x] for x in vars(abi).values() if hasattr(x, "_fields")])
+    @pytest.mark.sample(None)
     def test_structs_match_the_header(self, struct):
         offsets, _ = header_offsets(f"XLA_FFI_{type(struct).__name__}")
         renamed = {

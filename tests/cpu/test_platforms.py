@@ -157,6 +157,7 @@ except ValueError as error:
 
 
 @pytest.mark.parametrize("minor", [0, 999], ids=["too old", "too new"])
+@pytest.mark.sample(1)
 def test_a_jaxlib_that_rejects_our_minor_version_gets_xla(minor):
     answers, error = output_of(start_python("-c", OTHER_VERSION, str(minor))).splitlines()
     assert answers == "False False"
@@ -185,6 +186,7 @@ assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @pytest.mark.parametrize("module", ["llvmlite.binding.orcjit", "numba.core.decorators"])
+@pytest.mark.sample(1)
 def test_calls_work_after_ctrl_c_in_an_import(module, tmp_path):
     process = start_python("-c", INTERRUPTED, module, JAXSCATTER_CACHE_DIR=str(tmp_path))
     assert output_of(process).splitlines() == ["interrupted", "[2 5]"]

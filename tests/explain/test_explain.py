@@ -93,6 +93,7 @@ def fate_by_reference(reduction, own, rivals, old):
 
 
 @pytest.mark.parametrize("form, shape, index_shape, axes, reduction, mode, include_self", CALLS)
+@pytest.mark.sample(3)
 def test_scatter(form, shape, index_shape, axes, reduction, mode, include_self):
     random = np.random.default_rng(len(reduction))
     indices = random.integers(-3, 6 if form != "nd" else 3, index_shape)
@@ -161,6 +162,7 @@ def test_gather(form, shape, index_shape, axes):
 
 
 @pytest.mark.parametrize("name", sorted(set(STATISTICS) - {"count"}))
+@pytest.mark.sample(3)
 def test_segment_statistic(name):
     data, ids = np.array([[4, 9], [1, 2], [4, 3], [7, 5], [6, 8]]), np.array([2, 0, 2, -1, 2])
     prepared = js.Segments.from_ids(ids, 4) if name in ("max", "std", "softmax") else ids

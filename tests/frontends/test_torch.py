@@ -65,6 +65,7 @@ def torch():
     return pytest.importorskip("torch")
 
 
+@pytest.mark.exhaustive
 def test_pytorchs_own_samples(torch, tmp_path):
     pytest.importorskip("expecttest")  # which PyTorch's samples import
     output_of(
@@ -122,6 +123,7 @@ def test_numpys_names_for_arguments(torch, name, rest):
         lambda m, x, src, _, rows: m.index_reduce(x, 0, rows, src, "amax", include_self=False),
     ],
 )
+@pytest.mark.sample(1)
 def test_gradients_under_vmap(torch, call):
     batch = [np.stack([x, x[::-1]]) for x in (X, SRC, INDEX, ROWS)]
     gradient = jax.grad(lambda *xs: (call(ours, *xs) ** 2).sum(), (0, 1))

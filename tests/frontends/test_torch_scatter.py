@@ -21,6 +21,8 @@ from tests.support.torch_support import (
     integers,
 )
 
+pytestmark = pytest.mark.sample(1)
+
 SRC, OUT = floats(2, 6, 3), floats(2, 4, 3)
 WHOLE, WHOLE_OUT = ((integers(7, *x.shape) - 4).astype(np.int32) for x in (SRC, OUT))
 TIED = WHOLE // 3
@@ -109,6 +111,7 @@ def jitted():
 
 
 @pytest.mark.parametrize("case", ALL)
+@pytest.mark.sample(8)
 def test_against_the_loop(jitted, case):
     name, arguments, keywords = ALL[case]
     assert_same(getattr(ours, name)(*arguments, **keywords), expected(case))
@@ -327,6 +330,7 @@ def traced(function, *arguments):
         (TypeError, "argument 'mode'", lambda: ours.segment_csr(SRC, INDPTR, mode="drop")),
     ],
 )
+@pytest.mark.sample(None)
 def test_errors_use_torch_scatters_terms(error, message, call):
     with pytest.raises(error, match=message):
         call()

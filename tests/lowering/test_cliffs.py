@@ -14,7 +14,7 @@ from absl.testing import parameterized
 import jaxscatter as js
 from tests.support import assert_close, assert_trees_close, lowered_text, uses_kernel
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.sample(1)]
 
 MIB = 1 << 20
 
@@ -39,6 +39,7 @@ _TABLES = {
 
 class ProducerTest(parameterized.TestCase):
     @parameterized.product(table=tuple(_TABLES), within=("main", "jit", "gather_reduce"))
+    @pytest.mark.sample(6)
     def test_a_lookup_does_not_build_its_table(self, table, within):
         lookup = {
             "main": js.gather_slices,

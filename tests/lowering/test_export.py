@@ -14,6 +14,8 @@ import jaxscatter as js
 from tests.support import assert_close, assert_trees_close, on_both, output_of, start_python
 from tests.support.calls import CALLS
 
+pytestmark = pytest.mark.sample(1)
+
 # One for each way of composing the primitives.
 KINDS = (
     "gather_nd",
@@ -51,6 +53,7 @@ print(jax.jit(lambda i: js.segment_sum(i, i, 3, implementation="native"))(ids))
 """
 
 
+@pytest.mark.exhaustive
 def test_one_artifact_runs_without_the_package(tmp_path):
     jobs, expected = [], []
     deterministic = [("gather_slices", True), ("segment_prod", True)]

@@ -8,14 +8,17 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import jaxscatter as js
-from jaxscatter._lowering import gpu, keys, ordered
+from jaxscatter._lowering.passes import gpu, keys, ordered
 from jaxscatter._primitives import duplicates
 from tests.support import assert_close, assert_trees_close, lowered_text, reference
 from tests.support.calls import CALLS
 from tests.support.problems import DTYPES, FORMS, Edges, Problem
+
+pytestmark = pytest.mark.sample(1)
 
 _SMALL = {
     "FEW_BINS": 4,
@@ -71,6 +74,7 @@ def check_algorithm(algorithm, form, seed):
 
 class PropertyTest(parameterized.TestCase):
     @parameterized.product(algorithm=tuple(_ALGORITHMS), form=FORMS, seed=(0, 1))
+    @pytest.mark.sample(5)
     def test_scatters(self, algorithm, form, seed):
         check_algorithm(algorithm, form, seed)
 
@@ -95,6 +99,7 @@ class PropertyTest(parameterized.TestCase):
     @parameterized.product(
         dtype=("f4", jnp.bfloat16, "i1", "i4", "u2", "u4"), name=("argmin", "argmax")
     )
+    @pytest.mark.sample(None)
     def test_position_of_extreme_values(self, dtype, name):
         random = np.random.default_rng(0)
         if jnp.issubdtype(dtype, np.integer):
@@ -108,6 +113,7 @@ class PropertyTest(parameterized.TestCase):
 
 
 class DeterministicTest(parameterized.TestCase):
+    @pytest.mark.exhaustive
     def test_long_sum_does_not_stall_in_float32(self):
         x, ids = jnp.full(1 << 20, 0.1), jnp.zeros(1 << 20, int)
         total = partial(js.segment_sum, num_segments=2, deterministic=True, implementation="xla")

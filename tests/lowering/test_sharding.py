@@ -28,7 +28,7 @@ from tests.support import (
 from tests.support.calls import CALLS, MAIN, SIZES
 from tests.support.problems import Edges, Problem
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.sample(1)]
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 KINDS = (AUTO, EXPLICIT)
@@ -60,17 +60,20 @@ def run_sharded(name, kinds, along, **options):
 
 class CollectivesTest(parameterized.TestCase):
     @parameterized.product(name=MAIN, kind=KINDS)
+    @pytest.mark.sample(2)
     def test_sharded_lanes_need_none(self, name, kind):
         # A weight's gradient is a sum over its row.
         along = {"b": "x"} if name.startswith("gather_reduce") else {"b": "x", "f": "y"}
         self.assertEmpty(collectives(run_sharded(name, [kind] * 2, along)))
 
     @parameterized.product(name=MAIN, kind=KINDS)
+    @pytest.mark.sample(2)
     def test_sharded_updates_are_reduced_and_not_gathered(self, name, kind):
         compiled = run_sharded(name, [kind] * 2, {"e": ("x", "y")})
         self.assertEqual(collectives(compiled), RING if name.endswith(("mul", "prod")) else SUMS)
 
     @parameterized.product(name=WITH_TABLE, kind=KINDS)
+    @pytest.mark.sample(2)
     def test_sharded_table_is_not_gathered(self, name, kind):
         self.assertEqual(collectives(run_sharded(name, [kind] * 2, {"n": "x", "f": "y"})), SUMS)
 
@@ -98,6 +101,7 @@ class CollectivesTest(parameterized.TestCase):
             self.assertNotRegex(compiled.as_text(), r" scatter\(")
 
     @parameterized.parameters((AUTO, False), (EXPLICIT, True))
+    @pytest.mark.sample(None)
     def test_default_choice(self, kind, expected):
         mesh = cpu_mesh((4,), kind)
         x = placed(mesh, np.zeros((4, 1 << 18), np.int32), "x")
@@ -177,6 +181,7 @@ def check_random_call(seed):
 
 class ValuesTest(parameterized.TestCase):
     @parameterized.parameters(range(30))
+    @pytest.mark.sample(4)
     def test_any_sharding(self, seed):
         check_random_call(seed)
 
@@ -385,6 +390,7 @@ def test_conflicting_shardings_on_three_automatic_axes():
     assert output_of(start_python("-c", program, JAX_PLATFORMS="cpu")).split() == ["True"] * 2
 
 
+@pytest.mark.exhaustive
 def test_two_processes_match_one():
     environment = {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
     output = output_of(start_python("examples/distributed.py", "--steps=40", **environment))

@@ -25,6 +25,8 @@ from tests.support import (
 )
 from tests.support.calls import CALLS
 
+pytestmark = pytest.mark.sample(1)
+
 SKEWS = ("one", "padding bin", "power law", "periodic", "runs")
 # Adding 0.1 to itself in float32 is off by 1e-4 after 10,000 terms, and by 1e-3 after 100,000.
 COUNT = 120_000
@@ -60,6 +62,7 @@ def assert_sums(actual, values, ids, sign=1):
 
 class SumTest(parameterized.TestCase):
     @parameterized.product(implementation=(*IMPLEMENTATIONS, "gpu")[:3], seed=tuple(range(8)))
+    @pytest.mark.sample(3)
     def test_skewed_ids(self, implementation, seed):
         random = np.random.default_rng(seed)
         row, length = (
@@ -129,6 +132,7 @@ class SumTest(parameterized.TestCase):
 
     @parameterized.parameters(range(12))
     @pytest.mark.cpu
+    @pytest.mark.sample(3)
     def test_spills_stay_in_bounds_under_every_schedule(self, seed):
         random = np.random.default_rng(seed)
         row, count = ((), (3,), (16,), (70,))[seed % 4], int(random.integers(1025, 1400))
@@ -194,6 +198,7 @@ class SumTest(parameterized.TestCase):
     @parameterized.parameters(
         "segment_max", "segment_prod", "gather_reduce max", "scatter_slices update"
     )
+    @pytest.mark.exhaustive
     def test_a_tpu_gets_no_bit_cast_of_float64(self, name):
         call, mesh = CALLS[name], cpu_mesh((2,), AxisType.Explicit)
         arguments = [x.astype("f8") if x.dtype == "f4" else x for x in call.arguments(e=8)]

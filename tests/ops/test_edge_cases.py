@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 from tests.support import IMPLEMENTATIONS, Library, assert_close
@@ -136,6 +137,7 @@ FAULTS = {
 
 class EdgeCaseTest(parameterized.TestCase):
     @parameterized.product(fault=list(FAULTS), implementation=IMPLEMENTATIONS)
+    @pytest.mark.sample(16)
     def test_fault(self, fault, implementation):
         compute, expected = FAULTS[fault]
         assert_close(compute(Library(implementation)), expected, 1e-7)

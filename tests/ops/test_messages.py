@@ -23,6 +23,8 @@ from tests.support import (
 )
 from tests.support.transforms import all_derivatives, looped, subsets
 
+pytestmark = pytest.mark.sample(1)
+
 REDUCTIONS = ("add", "mean", "min", "max")
 inf, nan = np.inf, np.nan
 
@@ -147,6 +149,7 @@ class ValueTest(parameterized.TestCase):
         (ValueError, "prepared for 2", {"segment_ids": js.Segments(np.arange(2), 2, None, None)}),
         (TypeError, "is a Segments", {"sources": js.Segments(np.arange(2), 2, None, None)}),
     )
+    @pytest.mark.sample(None)
     def test_errors(self, error, message, changes):
         call = {"data": np.ones((2, 3)), "sources": [0, 1], "segment_ids": [0, 1]}
         with self.assertRaisesRegex(error, message):

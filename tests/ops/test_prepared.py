@@ -25,6 +25,7 @@ from tests.support.segments import NAMES, SMOOTH, segment
 
 class BuildingTest(parameterized.TestCase):
     @parameterized.product(shape=((0,), (), (50,), (6, 7), (70_000,)), dtype=("i1", "u4", "i8"))
+    @pytest.mark.sample(5)
     def test_the_order_is_stable_with_padding_last(self, shape, dtype):
         ids = np.asarray(np.random.default_rng(0).integers(-2, 12, shape)).astype(dtype)
         keys = np.where((ids >= 0) & (ids < 9), ids, 9).ravel().astype(int)
@@ -33,6 +34,7 @@ class BuildingTest(parameterized.TestCase):
         assert_close(segments.sorted_ids, np.sort(keys))
 
     @parameterized.product(traced=(False, True), dtype=("u1", "i2", "i4"))
+    @pytest.mark.sample(2)
     def test_offsets_and_lengths(self, traced, dtype):
         wrap = partial(jax.jit, static_argnums=1) if traced else lambda f: f
         data = np.arange(400)
@@ -76,6 +78,7 @@ class BuildingTest(parameterized.TestCase):
         ("from_ids", [0, 1, 6, 5, -1], "segment_ids holds 6"),
     )
     @pytest.mark.cpu
+    @pytest.mark.sample(2)
     def test_bad_traced_input_raises_or_marks_each_use(self, constructor, numbers, message):
         build, numbers = getattr(js.Segments, constructor), jnp.array(numbers)
         assert_refused(jax.jit(lambda x: build(x, 5)), numbers, match=message)
@@ -149,6 +152,7 @@ class EditingTest(parameterized.TestCase):
             {"implementation": "xla", "deterministic": True},
         ),
     )
+    @pytest.mark.sample(1)
     def test_an_edited_one_stands_for_its_ids(self, call, options):
         random = np.random.default_rng(0)
         data = random.integers(1, 99, (3000, 64)).astype(np.float32)
@@ -195,6 +199,7 @@ class EditingTest(parameterized.TestCase):
 
 class UseTest(parameterized.TestCase):
     @on_both(name=NAMES)
+    @pytest.mark.sample(4)
     def test_every_segment_function(self, implementation, name):
         random = np.random.default_rng(0)
         data = (random.integers(-6, 7, (60, 16)) / 4).astype(np.float32)
@@ -208,6 +213,7 @@ class UseTest(parameterized.TestCase):
 
     @parameterized.parameters(*SMOOTH)
     @pytest.mark.cpu
+    @pytest.mark.sample(1)
     def test_gradients_in_ranges(self, name):
         random = np.random.default_rng(0)
         data = random.uniform(0.5, 1.5, (9000, 16)).astype(np.float32)
@@ -222,6 +228,7 @@ class UseTest(parameterized.TestCase):
         assert_trees_close(run("native", data, segments), run("xla", data, ids), 1e-4)
 
     @parameterized.product(name=("sum", "argmax", "gather_reduce"), case=(0, 1, 2, 3, 4))
+    @pytest.mark.sample(5)
     def test_sorted_ids_with_padding_anywhere(self, name, case):
         ids = np.repeat(np.arange(2048), 12)
         for where in ([], [np.s_[-900:]], [np.s_[::16]], [np.s_[:9000], -1], [np.s_[5000:9000]])[

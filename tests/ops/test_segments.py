@@ -5,12 +5,15 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import jaxscatter as js
 from tests.support import IMPLEMENTATIONS, assert_close, assert_trees_close, on_both, reference
 from tests.support.segments import NAMES, SMOOTH, segment
 from tests.support.transforms import all_derivatives
+
+pytestmark = pytest.mark.sample(1)
 
 inf, nan = np.inf, np.nan
 
@@ -33,6 +36,7 @@ class ValueTest(parameterized.TestCase):
             assert_close(actual, reference.segments(name, data, ids, 4, axis))
 
     @on_both(name=NAMES)
+    @pytest.mark.sample(12)
     def test_infinities_and_nan(self, implementation, name):
         groups = [[-inf, -inf], [inf, 2], [inf, inf], [1, nan], [nan, 1], [-inf, 1], [-90, 1e4]]
         data, ids = np.array(groups, np.float32), np.indices((len(groups), 2))[0]

@@ -14,6 +14,8 @@ import jaxscatter as js
 from tests.support import IMPLEMENTATIONS, REDUCTIONS, assert_close, on_both, reference
 from tests.support.problems import DTYPES, FORMS, Problem, allows
 
+pytestmark = pytest.mark.sample(2)
+
 OPERATIONS = ("gather", *REDUCTIONS)
 
 
@@ -29,6 +31,7 @@ def check(seed, **fixed):
 
 class PropertyTest(parameterized.TestCase):
     @parameterized.product(form=FORMS, rank=(1, 2, 3, 4, 5, 6))
+    @pytest.mark.sample(1)
     def test_ranks(self, form, rank):
         @settings(max_examples=4)
         @given(st.integers(0, 2**32), st.sampled_from(OPERATIONS))
@@ -38,12 +41,14 @@ class PropertyTest(parameterized.TestCase):
         holds()
 
     @parameterized.product(form=FORMS, operation=OPERATIONS)
+    @pytest.mark.sample(3)
     def test_forms(self, form, operation):
         check([FORMS.index(form), OPERATIONS.index(operation)], form=form, operation=operation)
 
     @parameterized.parameters(
         (dtype, each) for dtype in DTYPES for each in OPERATIONS if allows(each, dtype)
     )
+    @pytest.mark.sample(8)
     def test_dtypes(self, dtype, operation):
         check([DTYPES.index(dtype), OPERATIONS.index(operation)], dtype=dtype, operation=operation)
 

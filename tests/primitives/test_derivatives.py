@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax.test_util import check_grads
 
@@ -19,6 +20,8 @@ from tests.support import (
 )
 from tests.support.problems import FORMS
 from tests.support.transforms import all_derivatives
+
+pytestmark = pytest.mark.sample(1)
 
 SHAPE = (2, 3, 2)
 CALLS = {  # each has duplicates, an untouched position, a negative index and one out of range

@@ -29,7 +29,7 @@ from tests.support.calls import CALLS, SIZES
 from tests.support.problems import DTYPES, INDEX_DTYPES, allows
 from tests.support.transforms import grad
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.sample(1)]
 
 DIFFERENTIABLE = [name for name in CALLS if "arg" not in name and "count" not in name]
 
@@ -82,6 +82,7 @@ _TRANSFORMATIONS = {
 
 class RaisingTest(parameterized.TestCase):
     @parameterized.parameters(*enumerate(CALLS))
+    @pytest.mark.sample(3)
     def test_every_call_and_derivative(self, seed, name):
         random, call = np.random.default_rng(seed), CALLS[name]
         good, bad = with_bad_index(call, random, INDEX_DTYPES[seed % 3])
@@ -185,6 +186,7 @@ class RaisingTest(parameterized.TestCase):
 
 class MarkTest(parameterized.TestCase):
     @parameterized.parameters(*enumerate(DIFFERENTIABLE))
+    @pytest.mark.sample(2)
     def test_only_the_bad_lane_of_a_batch_is_marked(self, seed, name):
         call = CALLS[name]
         good, bad = with_bad_index(call, np.random.default_rng(seed))
@@ -313,6 +315,7 @@ BAD_INDICES = {
 
 class HiddenIndexTest(parameterized.TestCase):
     @parameterized.product(fault=list(BAD_INDICES), implementation=ON_CPU)
+    @pytest.mark.sample(None)
     def test_bad_index(self, fault, implementation):
         function, indices = BAD_INDICES[fault]
         with self.assertRaises(IndexError):

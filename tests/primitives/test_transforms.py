@@ -26,6 +26,8 @@ from tests.support import (
 from tests.support.problems import FORMS
 from tests.support.transforms import looped, subsets
 
+pytestmark = pytest.mark.sample(1)
+
 SHAPES = {  # of the indices and the values, for data of shape (2, 4, 3)
     "elements": ((2, 5, 2), (2, 5, 2), {"axis": 1}),
     "slices": ((5,), (2, 5, 3), {"axis": 1}),
@@ -200,6 +202,7 @@ class LoweringTest(parameterized.TestCase):
         ((4, 3), (5, 3), (5, 1), np.int32, ValueError),
         ((4, 3), (5, 3), (5, 1, 1), np.float32, TypeError),
     )
+    @pytest.mark.sample(None)
     def test_shape_rules(self, table, values, indices, index_dtype, error):
         table, indices, rows = jnp.zeros(table), jnp.zeros(indices, index_dtype), Indexing(0, 1)
         with self.assertRaises(error):

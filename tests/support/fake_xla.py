@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxscatter._cpu import abi, linker, schedule
 from jaxscatter._cpu.formats import LINKS
-from jaxscatter._lowering import native
+from jaxscatter._lowering.backends import native
 
 _WORD = ctypes.c_int64
 _FUNCTION = ctypes.CFUNCTYPE(_WORD, _WORD)

@@ -3,10 +3,8 @@
 Importing this package imports none of its optional dependencies.
 """
 
-from jaxscatter.frontends.onnx._hook import register_jax2onnx, register_with_exporter
+from jaxscatter.frontends.onnx._exporting import to_onnx
 from jaxscatter.frontends.onnx._importing import import_node
 from jaxscatter.frontends.onnx._runtime import register_jaxonnxruntime
 
-__all__ = ["import_node", "register_jax2onnx", "register_jaxonnxruntime"]
-
-register_with_exporter()
+__all__ = ["import_node", "register_jaxonnxruntime", "to_onnx"]

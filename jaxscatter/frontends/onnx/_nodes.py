@@ -1,5 +1,6 @@
 """A primitive that stands for one ONNX node, so that export rules can be written in JAX."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxscatter._layout import Shape
 
 # onnxruntime's Where lacks these dtypes. A cast to the other one and back keeps every value.
-_SELECTED_AS = {
+SELECTED_AS = {
     "bool": np.uint8,
     "int16": np.int32,
     "uint16": np.int32,
@@ -40,12 +41,15 @@ def stable_order(keys: jax.Array, axis: int) -> jax.Array:
     return node_p.bind(keys, count, op_type="TopK", attributes=named, results=results)[1]
 
 
-def selected_as(dtype: np.dtype) -> np.dtype:
-    return np.dtype(_SELECTED_AS.get(dtype.name, dtype))
+def pad(x: jax.Array, value: ArrayLike, lows: Sequence[Any], highs: Sequence[Any]) -> jax.Array:
+    """`lax.pad` at the ends of axes that may be symbolic."""
+    shape = tuple(map(sum, zip(lows, x.shape, highs, strict=True)))
+    return node("Pad", x, jnp.array([*lows, *highs], np.int64), value, shape=shape, dtype=x.dtype)
 
 
 def where(condition: jax.Array, x: Any, y: Any) -> jax.Array:
     """`jnp.where` for two arrays of one dtype, as a node that broadcasts them itself."""
-    shape, dtype = jnp.broadcast_shapes(condition.shape, x.shape, y.shape), selected_as(x.dtype)
+    shape = jnp.broadcast_shapes(condition.shape, x.shape, y.shape)
+    dtype = np.dtype(SELECTED_AS.get(x.dtype.name, x.dtype))
     chosen = node("Where", condition, x.astype(dtype), y.astype(dtype), shape=shape, dtype=dtype)
     return chosen.astype(x.dtype)

@@ -18,7 +18,7 @@ from onnx import TensorProto
 from jaxscatter._layout import Indexing, Layout, Shape
 from jaxscatter._positions import apply_mode
 from jaxscatter._primitives.definitions import full
-from jaxscatter.frontends.onnx._nodes import node, where
+from jaxscatter.frontends.onnx._nodes import node, pad, where
 
 
 def may_drop(indexing: Indexing) -> bool:
@@ -104,8 +104,7 @@ def mark_table(table: jax.Array, bad: jax.Array, layout: Layout, mark: np.ndarra
     lost, first = bad.any(tuple(layout.update_axes)), (1,) * len(layout.sizes)
     lost = lost.reshape(layout.with_middle(layout.indices, first))
     lost = full(layout.with_middle(layout.values, first), lost)
-    pads = jnp.array([*(0,) * table.ndim, *map(operator.sub, table.shape, lost.shape)], np.int64)
-    lost = node("Pad", lost, pads, shape=table.shape, dtype=lost.dtype)
+    lost = pad(lost, np.False_, [0] * table.ndim, [*map(operator.sub, table.shape, lost.shape)])
     return where(lost, mark, table)
 
 

@@ -1,19 +1,16 @@
-"""The jax2onnx plugins. Importing this module registers them.
-
-A rule from `_rules` is traced, and jax2onnx converts its equations like any others.
-"""
+"""The jax2onnx plugins for the two primitives of export. Importing this module registers them."""
 
 import contextlib
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, DropVar, JaxprEqn, Literal
 from jax2onnx.converter.lowering_dispatch import lower_jaxpr_with_plugins
 from jax2onnx.plugins._loop_extent_meta import AXIS0_OVERRIDE_META_KEY as _HINT
-from jax2onnx.plugins._patching import AssignSpec
-from jax2onnx.plugins.jax.lax.broadcast_in_dim import BroadcastInDimPlugin
 from jax2onnx.plugins.plugin_system import (
     PLUGIN_REGISTRY,
     PrimitiveLeafPlugin,
@@ -22,38 +19,44 @@ from jax2onnx.plugins.plugin_system import (
 
 from jaxscatter.frontends.onnx import _graph as graph
 from jaxscatter.frontends.onnx._importing import REDUCTION_OPSETS
+from jaxscatter.frontends.onnx._legalising import replaced_p
 from jaxscatter.frontends.onnx._nodes import node_p
-from jaxscatter.frontends.onnx._rules import RULES, rule_for
-from jaxscatter.frontends.onnx._stand_ins import stand_ins
 
 _OLDEST_OPSET, _ALLOW_ZERO_OPSET = 13, 14
 # jax2onnx remembers constants by `id()`. If a jaxpr died first, its ids could pass to variables.
 _KEPT_ALIVE: weakref.WeakKeyDictionary[Any, list[ClosedJaxpr]] = weakref.WeakKeyDictionary()
 
 
-class RulePlugin(PrimitiveLeafPlugin):
+class ReplacedPlugin(PrimitiveLeafPlugin):
     def lower(self, ctx: Any, eqn: JaxprEqn) -> None:
         inputs = [ctx.require_value_for_var(var) for var in eqn.invars]
-        # As in the StableHLO lowering, 64-bit accumulators exist whether x64 is on or not.
-        with jax.enable_x64(True), NodePlugin.plugin_binding():
-            rule = rule_for(eqn, graph.constant(inputs[-1]))
-            traced = jax.make_jaxpr(rule)(*(var.aval for var in eqn.invars))
-            _KEPT_ALIVE.setdefault(ctx, []).append(traced)
-            ctx.bind_captured_arrays(traced.jaxpr.constvars, traced.consts)
-            for var, value in zip(traced.jaxpr.invars, inputs, strict=True):
-                ctx.bind_value_for_var(var, value)
-            for step in traced.jaxpr.eqns:
-                jaxpr = traced.jaxpr.replace(eqns=[step], outvars=step.outvars)
-                with _without_hints(ctx, step):
-                    lower_jaxpr_with_plugins(
-                        ctx=ctx, jaxpr=jaxpr, registry=PLUGIN_REGISTRY, source="jaxscatter"
-                    )
-        for var, result in zip(eqn.outvars, traced.jaxpr.outvars, strict=True):
-            ctx.bind_value_for_var(var, ctx.require_value_for_var(result))
+        sizes: list[Any] = [size for result in eqn.params["results"] for size in result.shape]
+        for size in sizes:
+            # jax2onnx cannot broadcast to a length that no array has yet.
+            if jax.export.is_symbolic_dim(size) and not ctx.get_symbolic_dim_origin(size):
+                _convert(ctx, jax.make_jaxpr(partial(jax.lax.iota, np.int32, size))(), [])
+        traced = eqn.params["expansion"](graph.constant(inputs[-1]) if inputs else None)
+        for var, value in zip(eqn.outvars, _convert(ctx, traced, inputs), strict=True):
+            ctx.bind_value_for_var(var, value)
         for reshape in graph.new_reshapes(ctx.builder.graph):
             graph.pin(reshape, ctx.builder)
             if ctx.opset >= _ALLOW_ZERO_OPSET:
                 graph.allow_zero(reshape)
+
+
+def _convert(ctx: Any, traced: ClosedJaxpr, inputs: list[Any]) -> list[Any]:
+    """Has jax2onnx add the equations to the graph, and gives the values of the results."""
+    _KEPT_ALIVE.setdefault(ctx, []).append(traced)
+    ctx.bind_captured_arrays(traced.jaxpr.constvars, traced.consts)
+    for var, value in zip(traced.jaxpr.invars, inputs, strict=True):
+        ctx.bind_value_for_var(var, value)
+    for step in traced.jaxpr.eqns:
+        jaxpr = traced.jaxpr.replace(eqns=[step], outvars=step.outvars)
+        with jax.enable_x64(True), _without_hints(ctx, step):
+            lower_jaxpr_with_plugins(
+                ctx=ctx, jaxpr=jaxpr, registry=PLUGIN_REGISTRY, source="jaxscatter"
+            )
+    return [ctx.require_value_for_var(var) for var in traced.jaxpr.outvars]
 
 
 @contextlib.contextmanager
@@ -76,20 +79,7 @@ def _without_hints(ctx: Any, eqn: JaxprEqn) -> Iterator[None]:
         value.meta[_HINT] = hint
 
 
-class BroadcastPlugin(BroadcastInDimPlugin):
-    """`vmap` and `grad` make broadcasts around our primitives, where no rule can reach them."""
-
-    def lower(self, ctx: Any, eqn: JaxprEqn) -> None:
-        is_symbolic = any(map(jax.export.is_symbolic_dim, eqn.params["shape"][:1]))
-        with _without_hints(ctx, eqn) if is_symbolic else contextlib.nullcontext():
-            super().lower(ctx, eqn)
-
-
 class NodePlugin(PrimitiveLeafPlugin):
-    @classmethod
-    def binding_specs(cls) -> list[Any]:
-        return [AssignSpec(*stand_in) for stand_in in stand_ins()]
-
     def lower(self, ctx: Any, eqn: JaxprEqn) -> None:
         op_type, attributes = eqn.params["op_type"], dict(eqn.params["attributes"])
         reduction = attributes.pop("reduction", "none")
@@ -110,7 +100,5 @@ class NodePlugin(PrimitiveLeafPlugin):
             ctx.bind_value_for_var(var, output)
 
 
-register_native_primitive(jaxpr_primitive=jax.lax.broadcast_in_dim_p.name)(BroadcastPlugin)
 register_native_primitive(jaxpr_primitive=node_p.name)(NodePlugin)
-for _primitive in RULES:
-    register_native_primitive(jaxpr_primitive=_primitive.name)(RulePlugin)
+register_native_primitive(jaxpr_primitive=replaced_p.name)(ReplacedPlugin)

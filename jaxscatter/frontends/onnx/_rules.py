@@ -20,22 +20,26 @@ from jaxscatter._dtypes import (
     position_dtype,
 )
 from jaxscatter._layout import Indexing, Layout, Shape, Side
-from jaxscatter._lowering import means, rewrites, strict, unfused
-from jaxscatter._lowering.scatters import Scatter
+from jaxscatter._lowering.passes import means, rewrites, strict
+from jaxscatter._lowering.passes.simple_edges import simplified
+from jaxscatter._lowering.scatters import Scatter, scatter_of
 from jaxscatter._lowering.target import Target
 from jaxscatter._positions import resolve
-from jaxscatter._primitives.definitions import full, fused_p, gather_p, scatter_p
-from jaxscatter._primitives.duplicates import StableOrder
+from jaxscatter._primitives.composition import compose
+from jaxscatter._primitives.definitions import full, gather_p, scatter_p
+from jaxscatter._primitives.edges import edge_p
 from jaxscatter._primitives.guards import Guard, guard_p
-from jaxscatter._primitives.product import Slopes
-from jaxscatter._primitives.shapes import fused_layout, result_side
-from jaxscatter._primitives.shortcuts import Shortcut, shortcut_p
+from jaxscatter._primitives.ordering import order_p
+from jaxscatter._primitives.product import slopes_by_sorting, slopes_p
+from jaxscatter._program import Program
 from jaxscatter._reductions import MAX, MEAN, MIN, SUB, UPDATE, Reduction
 from jaxscatter.frontends.onnx import _operators as operators
 from jaxscatter.frontends.onnx._nodes import stable_order, where
 
 # ONNX leaves open which of two overwrites wins.
 _ONNX = Target(native=False, ordered=False, reason="it is exported to ONNX", plain_graph=True)
+# How a node runs, and in what order it adds.
+_RUNTIMES_CHOICE = {"deterministic": False, "implementation": None, "order": "any"}
 _EXPORTED_DTYPES = (
     "bool",
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
@@ -129,44 +133,38 @@ def _plain_scatter(
     return result.astype(call.dtype)
 
 
-def _fused(*arrays: jax.Array, **params: Any) -> jax.Array:
-    layout, reduction = fused_layout(arrays, **params), params["reduction"] or UPDATE
-    call = Scatter(layout, params["indexing"], reduction, params["dtype"], _ONNX)
-    names = ("indexing", "term", "sides", "shape", "dtype", "reduction", "fill")
-    known = {name: params[name] for name in names}
-    if call.indexing.check:
-        return strict.apart(fused_p, layout, result_side(known["reduction"]), *arrays, **known)
-    if reduction is MEAN:
-        return means.of_fused(call, *arrays, **known)
-    return unfused.compose(*arrays, layout=layout, wide=call.accumulator, **known)
+def _edges(*operands: jax.Array, program: Program) -> list[jax.Array]:
+    program = program.with_indexing(**_RUNTIMES_CHOICE)
+    if step := simplified(program):
+        return step(program, *operands)
+    if program.writes[0].reduction is MEAN:
+        return means.of_edges(scatter_of(program, operands, _ONNX), program, *operands)
+    return compose(program, *operands)
 
 
-def _shortcut(
-    table: jax.Array,
-    updates: jax.Array,
-    indices: jax.Array,
-    *,
-    shortcut: Shortcut,
-    indexing: Indexing,
-    **_: Any,
+def _slopes(
+    table: jax.Array, updates: jax.Array, indices: jax.Array, *, indexing: Indexing
 ) -> list[jax.Array]:
     count = Layout.of(indexing, table.shape, updates.shape, indices.shape).updates
-    if isinstance(shortcut, Slopes) and not isinstance(count, int):
+    if not isinstance(count, int):
         raise NotImplementedError(
             f"jaxscatter: the derivative of a product cannot be exported for {count} updates, "
             "because its graph grows with their number. Give that axis a fixed length."
         )
-    if isinstance(shortcut, StableOrder):  # jax2onnx sorts only axes of a fixed length
-        order = stable_order(full(updates.shape, indices[..., 0]), indexing.outer)
-        return [order.astype(position_dtype(count))]
-    return shortcut.compose(table, updates, indices, indexing)
+    return slopes_by_sorting(table, updates, indices, indexing=indexing)
+
+
+def _order(keys: jax.Array, **_: Any) -> jax.Array:
+    """jax2onnx sorts only axes of a fixed length."""
+    return stable_order(keys, keys.ndim - 1).astype(position_dtype(keys.shape[-1]))
 
 
 RULES: dict[Primitive, Callable[..., Any]] = {
     gather_p: _gather,
     scatter_p: _scatter,
-    fused_p: _fused,
-    shortcut_p: _shortcut,
+    edge_p: _edges,
+    slopes_p: _slopes,
+    order_p: _order,
     guard_p: _guard,
 }
 
@@ -181,8 +179,9 @@ def rule_for(eqn: JaxprEqn, constant_indices: np.ndarray | None) -> Callable[...
                 f"can have only these dtypes: {', '.join(_EXPORTED_DTYPES)}. Cast the data, or "
                 "handle the real and imaginary parts of complex data apart."
             )
-    # How a node runs, and in what order it adds, is the runtime's choice.
-    indexing = eqn.params["indexing"].replace(deterministic=False, implementation=None, order="any")
+    if "indexing" not in eqn.params:
+        return partial(RULES[eqn.primitive], **eqn.params)
+    indexing = eqn.params["indexing"].replace(**_RUNTIMES_CHOICE)
     if constant_indices is not None and eqn.primitive in (gather_p, scatter_p):
         values = eqn.params["shape"] if eqn.primitive is gather_p else avals[1].shape
         layout = Layout.of(indexing, avals[0].shape, values, avals[-1].shape)

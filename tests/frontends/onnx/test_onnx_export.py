@@ -11,6 +11,8 @@ from jax import lax
 from jax.experimental import checkify
 
 import jaxscatter as js
+from jaxscatter.frontends import torch_scatter
+from jaxscatter.frontends.onnx import to_onnx
 from tests.support import REDUCTIONS, ROOT, assert_close, reference
 from tests.support.problems import FORMS, Problem
 
@@ -35,11 +37,11 @@ def floats(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
-def export(function, *arguments, symbols=None, opset=18):
+def export(function, *arguments, symbols=None, opset=18, **options):
     """`symbols` names the lengths that are left open."""
     shapes = [[(symbols or {}).get(size, size) for size in x.shape] for x in arguments]
     inputs = [jax.ShapeDtypeStruct(s, x.dtype) for s, x in zip(shapes, arguments, strict=True)]
-    model = jax2onnx.to_onnx(function, inputs, opset=opset)
+    model = to_onnx(function, inputs, opset=opset, **options)
     onnx.checker.check_model(model, full_check=True)
     return model
 
@@ -290,6 +292,67 @@ def test_gradient_of_a_product_with_a_zero_and_an_overflow():
     assert actual.tolist() == [0, 24, 0, 2.0**-120, 2.0**-120, 2.0**100, 2.0**80]
 
 
+@pytest.mark.parametrize("count", [1, 2, 3, 6])
+def test_gradients_of_a_symbolic_batch_of_products(count):
+    gradient = jax.vmap(jax.grad(lambda x: js.segment_prod(x, IDS[:count], 4).sum()))
+    data = floats(5, count)
+    check(gradient, data, expected=gradient(data), symbols={5: "B"})
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(
+            partial(getattr(js, f"segment_{name}"), num_segments=3)
+            for name in STATISTICS
+            if not name.startswith("arg")
+        ),
+        lambda x, ids: js.scatter_elements(x[1:], ids, x, reduction="max"),
+        lambda x, ids: torch_scatter.scatter_std(x, ids, out=x[1:] ** 2),
+    ],
+)
+def test_second_derivative(function):
+    """Our rules run on jax2onnx's `jnp.where`, which has no derivative beside a Python int."""
+
+    def slope(function):
+        return jax.grad(lambda x, ids: lax.sin(function(x, ids)).sum())
+
+    second, arguments = slope(slope(function)), (floats(4), np.int32([2, 0, 1, 0]))
+    check(second, *arguments, expected=jax.jit(second)(*arguments), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("size", [4, 8])
+def test_bit_casts_are_exact_without_their_operator(size):
+    real, integer = np.dtype(f"f{size}"), np.dtype(f"i{size}")
+    info, room = np.finfo(real), np.iinfo(integer)
+    powers = np.ldexp(real.type(1), np.arange(info.minexp - info.nmant, info.maxexp))
+    edges = np.array([*powers, np.inf], real).view(integer)
+    random = np.random.default_rng(0).integers(0, room.max, 1000, integer)
+    bits = np.concatenate([edges - 1, edges, edges + 1, random])
+    bits = np.concatenate([bits, bits + room.min])
+    values = bits.view(real)
+
+    def casts(bits, values):
+        return lax.bitcast_convert_type(bits, real), lax.bitcast_convert_type(values, integer)
+
+    with jax.enable_x64(size == 8):
+        model = export(casts, bits, values)
+    for result in run(model, bits, values):
+        assert_close(np.isnan(result.view(real)), np.isnan(values))
+        assert_close(result.view(integer)[~np.isnan(values)], bits[~np.isnan(values)])
+
+
+def test_gradient_of_a_float64_product():
+    """It has a branch for each platform."""
+    gradient = jax.grad(lambda x: js.segment_prod(x, [0, 0, 0]).sum())
+    with jax.enable_x64(True):
+        check(
+            gradient,
+            np.array([2.0**900, 3, 2.0**-900]),
+            expected=[[3 * 2.0**-900, 1, 3 * 2.0**900]],
+        )
+
+
 def test_few_writes_to_a_large_table():
     """Duplicates are found by sorting here."""
     arguments = floats(60, 50, 2), np.array([[1, 2], [-1, 4], [1, 2], [60, 0]], "i"), floats(4, 2)
@@ -419,6 +482,78 @@ def test_inside_a_loop():
     check(decode, *arguments, expected=reference.scatter("slices", *arguments))
 
 
+@pytest.mark.parametrize(
+    "around",
+    [
+        jax.jit,
+        jax.checkpoint,
+        jax.custom_jvp,
+        lambda f: lambda x, ids: lax.cond(ids[0] > 0, f, lambda x, _: x, x, ids),
+        lambda f: lambda x, ids: lax.fori_loop(0, 1, lambda _, x: f(x, np.int32([2, 7, 2])), x),
+        lambda f: (
+            lambda x, ids: lax.while_loop(
+                lambda c: c[0] < 1, lambda c: (c[0] + 1, f(*c[1:]), c[2]), (0, x, ids)
+            )[1]
+        ),
+    ],
+)
+def test_inside_other_primitives(around):
+    def spread(x, ids):
+        return js.scatter_add(x, ids, x, mode="wrap")
+
+    inner, arguments = around(spread), (floats(3), np.int32([2, 7, 2]))
+    if isinstance(inner, jax.custom_jvp):
+        inner.defjvp(partial(jax.jvp, spread))
+    expected = spread(spread(*arguments), arguments[1])
+    check(lambda x, ids: inner(inner(x, ids), ids), *arguments, expected=expected)
+
+
+@pytest.mark.filterwarnings("ignore:'.value' access")  # by jax2onnx
+def test_a_flax_model_keeps_its_layers_and_state():
+    nnx = pytest.importorskip("flax.nnx")
+
+    class Network(nnx.Module):
+        def __init__(self, rngs):
+            self.linear, self.norm = nnx.Linear(2, 3, rngs=rngs), nnx.LayerNorm(3, rngs=rngs)
+
+        def __call__(self, x, ids, *, segments):
+            return self.norm(js.segment_mean(self.linear(x), ids, segments))
+
+    network, arguments = Network(nnx.Rngs(0)), (floats(7, 2), IDS)
+    options = {
+        "symbols": {7: "E"},
+        "input_params": {"segments": 4},
+        "normalization_mode": "prefer_native",
+        "state": [jax2onnx.StateInput(network.linear.kernel.get_value(), "kernel")],
+    }
+    model = export(network, *arguments, **options)
+    assert operators(model, "Gemm|LayerNorm") == ["Gemm", "LayerNormalization"]
+    assert "kernel" in [x.name for x in model.graph.input]
+    assert_close(run(model, *arguments)[0], network(*arguments, segments=4), 1e-4)
+
+
+def test_an_onnx_function_is_inlined_only_if_it_calls_jaxscatter():
+    @jax2onnx.onnx_function
+    class Scale:
+        def __call__(self, x):
+            return x * floats(1, 2)
+
+    @jax2onnx.onnx_function
+    class Lookup:
+        def __call__(self, x, ids):
+            return scale(js.gather_slices(x, ids, mode="wrap"))
+
+    @jax2onnx.onnx_function
+    class Twice:
+        def __call__(self, x, ids):
+            return lookup(lookup(x, ids), ids)
+
+    scale, lookup, twice, arguments = Scale(), Lookup(), Twice(), (floats(3, 2), IDS)
+    model = export(twice, *arguments, symbols={7: "E"})
+    assert [function.name for function in model.functions] == ["Scale"]
+    assert_close(run(model, *arguments)[0], twice(*arguments))
+
+
 def test_what_cannot_be_expressed_raises():
     with pytest.raises(NotImplementedError, match="complex64 cannot be exported"):
         export(js.gather, floats(3).astype("c8"), IDS)
@@ -429,7 +564,7 @@ def test_what_cannot_be_expressed_raises():
         export(gradient, floats(7), IDS, symbols={7: "E"})
 
 
-def test_an_export_leaves_no_stand_in_behind():
+def test_checkify_still_reports_after_an_export():
     function = partial(js.gather, mode="checkify")
     export(function, floats(3), IDS)
     error, _ = checkify.checkify(jax.jit(function))(floats(3), IDS)

@@ -1,4 +1,4 @@
-"""What is imported when, and what a missing extra says."""
+"""What importing and exporting leave alone, and what a missing extra says."""
 
 import importlib.util
 import sys
@@ -17,32 +17,61 @@ needs_exporter = pytest.mark.skipif(not importlib.util.find_spec("jax2onnx"), re
     [
         (lambda: frontend.import_node(None, 18), "onnx"),
         (frontend.register_jaxonnxruntime, "onnx"),
-        (frontend.register_jax2onnx, "onnx-export"),
+        (lambda: frontend.to_onnx(abs, []), "onnx-export"),
     ],
 )
 def test_a_missing_dependency_names_its_extra(call, extra, monkeypatch):
     for name in {*OPTIONAL, *(name for name in sys.modules if name.split(".")[0] in OPTIONAL)}:
         monkeypatch.setitem(sys.modules, name, None)
-    monkeypatch.delitem(sys.modules, "jaxscatter.frontends.onnx._plugin", raising=False)
     with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
         call()
 
 
-def test_import_is_light_and_an_unsuitable_exporter_still_loads(tmp_path):
-    (tmp_path / "jax2onnx.py").write_text("VERSION = 'old'")
+def test_import_is_light_and_changes_nothing():
     code = f"""
-import sys, warnings, jaxscatter
+import sys
+from jax.experimental import jet
+
+finders, rules = list(sys.meta_path), dict(jet.jet_rules)
+import jaxscatter, jaxscatter.frontends.onnx
+
 assert not set({OPTIONAL}) & set(sys.modules)
-with warnings.catch_warnings(record=True) as caught:
-    import jax2onnx
-print(jax2onnx.VERSION, *(each.message for each in caught))
+assert sys.meta_path == finders
+assert {{p: rule for p, rule in jet.jet_rules.items() if "jaxscatter" not in p.name}} == rules
 """
-    output = output_of(start_python("-c", code, PYTHONPATH=str(tmp_path)))
-    assert output.startswith("old") and "'onnx-export' extra" in output
+    output_of(start_python("-c", code))
 
 
 @needs_exporter
-@pytest.mark.parametrize("order", ["jaxscatter, jax2onnx", "jax2onnx, jaxscatter"])
-def test_importing_both_registers_the_plugin(order):
-    code = f"import {order}; print(*jax2onnx.plugins.plugin_system.PLUGIN_REGISTRY)"
-    assert "jaxscatter_scatter" in output_of(start_python("-W", "error", "-c", code)).split()
+def test_an_export_changes_no_finder_name_or_plugin():
+    code = """
+import sys
+import jax, numpy as np
+from jax2onnx.plugins.plugin_system import PLUGIN_REGISTRY, import_all_plugins
+
+import_all_plugins()
+finders, plugins = list(sys.meta_path), dict(PLUGIN_REGISTRY)
+import jaxscatter as js
+from jaxscatter.frontends.onnx import to_onnx
+
+assert dict(PLUGIN_REGISTRY) == plugins
+ours = [vars(module) for name, module in sys.modules.items() if name.startswith("jaxscatter")]
+names = [(scope, name, value) for scope in ours for name, value in scope.items()]
+
+
+def check():
+    assert sys.meta_path == finders
+    assert all(scope[name] is value for scope, name, value in names)
+    assert {name: x for name, x in PLUGIN_REGISTRY.items() if "jaxscatter" not in name} == plugins
+    print("unchanged")
+
+
+def loss(x, ids):
+    check()
+    return js.segment_prod(x, ids, 2).sum()
+
+
+to_onnx(jax.grad(loss), [np.ones(3, "f4"), np.ones(3, "i4")])
+check()
+"""
+    assert output_of(start_python("-c", code)).split() == ["unchanged"] * 2

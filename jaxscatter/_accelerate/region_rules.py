@@ -1,0 +1,143 @@
+"""A region under JAX's transformations. Each is applied to its jaxpr, which gets regions again.
+
+A derivative that JAX knows to be zero must stay symbolic, or it would turn an infinity into NaN.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.interpreters import ad, batching, partial_eval
+
+from jaxscatter import _jaxprs
+from jaxscatter._accelerate.regions import enclosed, region_p, split_by_dependence
+from jaxscatter._dtypes import is_inexact
+from jaxscatter._primitives import taylor
+from jaxscatter._primitives.tangents import is_zero, zero_tangent
+
+
+def _run_enclosed(
+    function: Callable[..., list[Any]],
+    budget: int | None,
+    arrays: Sequence[Any],
+    linear: Sequence[Any] = (),
+    *,
+    apart: bool = False,
+) -> tuple[list[Any], list[int]]:
+    """The results of `function(*arrays, *linear)`, and which of them depend on `linear`.
+
+    Args:
+      apart: whether what depends on `linear` gets regions of its own.
+    """
+    closed = jax.make_jaxpr(function)(*arrays, *linear)
+    jaxpr = _jaxprs.inlined(closed.jaxpr, _jaxprs.is_plain_call)
+    slots = range(len(arrays), len(jaxpr.invars))
+    with_regions = enclosed(jaxpr, budget, jaxpr.invars[len(arrays) :] if apart else ())
+    return jax.core.eval_jaxpr(with_regions, closed.consts, *arrays, *linear), _reached(
+        jaxpr, slots
+    )
+
+
+def _reached(jaxpr: Jaxpr, inputs: Sequence[int]) -> list[int]:
+    """The outputs that depend on some inputs."""
+    reached = {jaxpr.invars[n] for n in inputs}
+    reached.update(
+        x for equation in split_by_dependence(jaxpr.eqns, reached)[1] for x in equation.outvars
+    )
+    return [n for n, x in enumerate(jaxpr.outvars) if isinstance(x, Var) and x in reached]
+
+
+def _call(jaxpr: Jaxpr, arguments: dict[int, Any]) -> list[Any]:
+    return jax.core.eval_jaxpr(jaxpr, (), *(arguments.get(n) for n in range(len(jaxpr.invars))))
+
+
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Jaxpr, budget: int | None
+) -> Any:
+    """The value and the tangent become separate regions. Only stored values pass between them."""
+    varied = [
+        n for n, x in enumerate(tangents) if not is_zero(x) and is_inexact(jax.typeof(x).dtype)
+    ]
+    floats = [n for n, x in enumerate(jaxpr.outvars) if is_inexact(_jaxprs.aval_of(x).dtype)]
+
+    def linearized(*arrays: jax.Array) -> list[jax.Array]:
+        def function(*changed: jax.Array) -> Any:
+            results = _call(
+                jaxpr, dict(enumerate(arrays)) | dict(zip(varied, changed, strict=True))
+            )
+            return [results[n] for n in floats], results
+
+        _, linear, results = jax.linearize(function, *(arrays[n] for n in varied), has_aux=True)
+        return [*linear(*arrays[len(primals) :]), *results]
+
+    both, moving = _run_enclosed(
+        linearized, budget, primals, [tangents[n] for n in varied], apart=True
+    )
+    results, dots = both[len(floats) :], {floats[n]: both[n] for n in moving}
+    return results, [dots[n] if n in dots else zero_tangent(x) for n, x in enumerate(results)]
+
+
+def _transpose(
+    cotangents: Sequence[Any], *arguments: Any, jaxpr: Jaxpr, budget: int | None
+) -> list[Any]:
+    linear = [n for n, x in enumerate(arguments) if ad.is_undefined_primal(x)]
+    known = [n for n in range(len(arguments)) if n not in linear]
+    given = [n for n in _reached(jaxpr, linear) if not is_zero(cotangents[n])]
+    needed = _jaxprs.without_dead_code(jaxpr.replace(outvars=[jaxpr.outvars[n] for n in given]))
+    used = set(_jaxprs.free_variables(needed.eqns, needed.outvars))
+    linear = [n for n in linear if jaxpr.invars[n] in used]
+    if not given:
+        return [None] * len(arguments)
+
+    def transposed(*arrays: jax.Array) -> list[jax.Array]:
+        def function(*unknown: jax.Array) -> list[jax.Array]:
+            return _call(needed, dict(zip([*linear, *known], [*unknown, *arrays], strict=False)))
+
+        avals = (arguments[n].aval for n in linear)
+        return list(jax.linear_transpose(function, *avals)(list(arrays[len(known) :])))
+
+    results, moving = _run_enclosed(
+        transposed, budget, [arguments[n] for n in known], [cotangents[n] for n in given]
+    )
+    found = {linear[n]: results[n] for n in moving}
+    return [found.get(n) for n in range(len(arguments))]
+
+
+def _batch(
+    axis_data: Any,
+    arrays: Sequence[Any],
+    dims: Sequence[int | None],
+    *,
+    jaxpr: Jaxpr,
+    budget: int | None,
+) -> Any:
+    reached = _reached(jaxpr, [n for n, dim in enumerate(dims) if dim is not None])
+    out_dims = [0 if n in reached else None for n in range(len(jaxpr.outvars))]
+    if all(dim is None for dim in dims):
+        return region_p.bind(*arrays, jaxpr=jaxpr, budget=budget), out_dims
+
+    def function(*own: jax.Array) -> list[jax.Array]:
+        return _call(jaxpr, dict(enumerate(own)))
+
+    mapped = jax.vmap(function, tuple(dims), out_dims, spmd_axis_name=axis_data.spmd_name)
+    return _run_enclosed(mapped, budget, arrays)[0], out_dims
+
+
+def _without_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    equation: JaxprEqn = rest[-1]  # newer versions of JAX pass something before it
+    if not any(used):
+        return [False] * len(equation.invars), None
+    jaxpr, needed = partial_eval.dce_jaxpr(equation.params["jaxpr"], used)
+    inputs = [x for x, is_needed in zip(equation.invars, needed, strict=True) if is_needed]
+    outputs = [x for x, is_used in zip(equation.outvars, used, strict=True) if is_used]
+    return needed, equation.replace(
+        invars=inputs, outvars=outputs, params=equation.params | {"jaxpr": jaxpr}
+    )
+
+
+ad.primitive_jvps[region_p] = _jvp
+ad.primitive_transposes[region_p] = _transpose
+batching.fancy_primitive_batchers[region_p] = _batch
+partial_eval.dce_rules[region_p] = _without_dead_code
+taylor.register(region_p)

@@ -1,0 +1,1 @@
+"""Back ends. Each turns a call that needs no more passes into StableHLO or kernel calls."""

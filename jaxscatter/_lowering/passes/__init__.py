@@ -1,0 +1,1 @@
+"""Passes. Each rewrites a call as simpler calls of the primitives, which are lowered in turn."""
