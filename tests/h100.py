@@ -17,6 +17,7 @@ from jax.experimental import topologies
 from jax.sharding import make_single_device_sharding
 
 import jaxscatter as js
+from benchmarks.models import PROGRAMS
 
 MIB = 1 << 20
 UPDATES, WIDTH, POSITIONS = 1 << 20, 128, 100_000
@@ -152,6 +153,20 @@ BUILTINS = {
 }
 
 
+def whole_programs(device):
+    """Training steps at 16M edges x 128 must need a tenth of `jit`'s temporaries."""
+    for name in ("gatv2", "schnet", "edge_mlp"):
+        step, shapes = PROGRAMS[name].abstract(True, nodes=1 << 18, edges=1 << 24, features=128)
+        sharding = make_single_device_sharding(device)
+        shapes = jax.tree.map(lambda x, own=sharding: x.update(sharding=own), shapes)
+        theirs, ours = (
+            wrap(step).lower(*shapes).compile().memory_analysis().temp_size_in_bytes / MIB
+            for wrap in (jax.jit, js.accelerate)
+        )
+        print(f"| {name} step: jit; accelerate | | | {theirs:.0f}; {ours:.0f} |", flush=True)
+        assert 10 * ours <= theirs
+
+
 def main():
     jax.config.update("jax_platforms", "cpu")
     warnings.filterwarnings("ignore", "Some donated buffers")
@@ -167,6 +182,7 @@ def main():
         compiled(name, f, x, **options) for name, (f, x, options) in BUILTINS.items()
     )
     assert least.swaps and ordered.temporary_mib > ROWS_MIB
+    whole_programs(device)
     for name, (function, arguments, kernels, atomics, mib) in OURS.items():
         x = compiled(name, function, arguments)
         assert (

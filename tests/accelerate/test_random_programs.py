@@ -1,0 +1,12 @@
+"""A short run of the random programs. `python -m tests.accelerate.fuzz` makes a long one."""
+
+import pytest
+
+import jaxscatter as js
+from tests.accelerate import fuzz
+
+
+@pytest.mark.parametrize("first", range(0, 100, 20))
+def test_accelerate_agrees_with_jit(first):
+    summary = fuzz.run(range(first, first + 20), js.accelerate)
+    assert not summary.failures, "\n".join(summary.failures.values())
