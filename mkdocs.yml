@@ -10,6 +10,7 @@ watch: [README.md, jaxscatter, notebooks]
 nav:
   - Home: index.md
   - Guide:
+      - Accelerating whole functions: accelerate.md
       - Semantics: semantics.md
       - Explaining a call: explain.md
       - Devices and sharding: devices.md
