@@ -10,6 +10,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 INT32_MAX = 2**31 - 1
+# Names an array whose uses must all see the same bits, so that it is never computed twice.
+SAME_BITS = "jaxscatter same bits"
 KINDS = ("bool", "integer", "float", "complex")
 
 

@@ -21,7 +21,7 @@ from jax.interpreters import mlir
 
 Atom = Var | Literal
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (jax.__file__, __file__))
-CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call", "jaxscatter_sealed")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -43,7 +43,7 @@ def test_site(tmp_path):
 
 
 @pytest.mark.parametrize("example", ["gcn", "gat"])
-@pytest.mark.sample(1)
+@pytest.mark.exhaustive
 def test_graph_network_learns(example):
     output = output_of(start_python(f"examples/{example}.py", PYTHONPATH=str(ROOT)))
     pattern = r"accuracy ([\d.]+)%.* (\d+) CPU kernel calls"

@@ -50,6 +50,7 @@ class Chains:
 
     def __init__(self, jaxpr: Jaxpr, results: Iterable[Atom]):
         self.equations, self.results = jaxpr.eqns, set(variables(results))
+        self.outputs = jaxpr.outvars
         self.links: dict[JaxprEqn, Link] = {}
         self.axis: dict[Var, int] = {}
         self.maker = {x: equation for equation in jaxpr.eqns for x in equation.outvars}

@@ -13,6 +13,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Var
 
 from jaxscatter._accelerate.chains import Chains
+from jaxscatter._accelerate.exact import compared_rows
 from jaxscatter._jaxprs import aval_of
 from jaxscatter._meshes import splits
 
@@ -35,11 +36,13 @@ class Schedule:
     """The order in which to run a jaxpr's equations and stages.
 
     Attributes:
+      exact: the rows that are stored because they are compared with a copy of themselves.
       checkpoints: the rows that are stored only because computing them again would cost too much.
     """
 
     def __init__(self, chains: Chains):
         self.chains = chains
+        self.exact = compared_rows(chains, chains.is_stored, chains.outputs)
         self.level: dict[JaxprEqn, int] = {}
         for equation in chains.equations:
             each = (self._ready(equation, slot) for slot in range(len(equation.invars)))
@@ -47,9 +50,11 @@ class Schedule:
         self.checkpoints: set[Var] = set()
         while crossing := self._costliest_crossing():
             self.checkpoints.add(crossing)
+        if self.checkpoints:
+            self.exact |= compared_rows(chains, self.is_stored, chains.outputs)
 
     def is_stored(self, x: Var) -> bool:
-        return x in self.checkpoints or self.chains.is_stored(x)
+        return x in self.exact or x in self.checkpoints or self.chains.is_stored(x)
 
     def __iter__(self) -> Iterator[JaxprEqn | Stage]:
         chains, component = self.chains, self._components()
@@ -68,9 +73,8 @@ class Schedule:
         maker = self.chains.maker.get(x) if isinstance(x, Var) else None
         if maker is None:
             return 0
-        return self.level[maker] + (
-            maker in self.chains.links and not self.chains.follows(equation, slot)
-        )
+        is_row_by_row = self.chains.follows(equation, slot) and x not in self.exact
+        return self.level[maker] + (maker in self.chains.links and not is_row_by_row)
 
     def _sources(self, equation: JaxprEqn, level: int) -> list[Var]:
         """The operands whose rows a stage at `level` computes for itself."""

@@ -8,9 +8,8 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var
 
 from jaxscatter._accelerate import axes
-from jaxscatter._accelerate.chains import Chains
 from jaxscatter._accelerate.fusion import Plan, shards
-from jaxscatter._accelerate.stages import Stage
+from jaxscatter._accelerate.stages import Schedule, Stage
 from jaxscatter._explain.wording import counted, printable
 from jaxscatter._jaxprs import aval_of
 from jaxscatter._lowering.backends import blocks
@@ -77,7 +76,7 @@ def _stored(plan: Plan) -> Iterator[str]:
         if stage in plan.declined and inner:
             largest = max(inner, key=_size)
             reasons[largest] = f"{plan.declined[stage]}, unless XLA fuses it"
-        reasons |= {x: _why_needed(chains, x) for x in stage.results if x in chains.axis}
+        reasons |= {x: _why_needed(plan.schedule, x) for x in stage.results if x in chains.axis}
     for equation in (step for step in plan.steps if isinstance(step, JaxprEqn)):
         if equation.primitive.name in ("gather", gather_p.name):
             reasons[equation.outvars[0]] = (
@@ -92,7 +91,10 @@ def _stored(plan: Plan) -> Iterator[str]:
             )
 
 
-def _why_needed(chains: Chains, x: Var) -> str:
+def _why_needed(schedule: Schedule, x: Var) -> str:
+    chains = schedule.chains
+    if x in schedule.exact:
+        return "an extreme or a variance needs its exact bits again"
     for user, slot in chains.users[x]:
         if chains.follows(user, slot):
             continue

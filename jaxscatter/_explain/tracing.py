@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 
-from jaxscatter._jaxprs import called
+from jaxscatter._jaxprs import CUSTOM_CALLS, called
 from jaxscatter._layout import Indexing, Layout, Shape
 from jaxscatter._lowering import target
 from jaxscatter._primitives.definitions import gather_p, scatter_p
@@ -19,7 +19,7 @@ from jaxscatter._reductions import Reduction
 
 _INDEXED = (gather_p, scatter_p, slopes_p, edge_p)
 # These run their one jaxpr once, on their own arguments.
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2")
+_CALLS = ("jit", "closed_call", "remat2", *CUSTOM_CALLS)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -24,6 +24,7 @@ from jaxscatter._primitives.definitions import full
 from jaxscatter._primitives.duplicates import count, touches_little
 from jaxscatter._primitives.edges import TABLE, Argument, Edges
 from jaxscatter._primitives.guards import Guard
+from jaxscatter._primitives.sealed import sealed
 from jaxscatter._program import Write
 from jaxscatter._reductions import ADD, UPDATE, Reduction
 
@@ -97,7 +98,7 @@ def with_tangent(
 
     function = jax.custom_jvp(value)
     function.defjvp(jvp)
-    return function
+    return partial(sealed, function)
 
 
 def _recomputed(compute: Callable[[Grouping, jax.Array], jax.Array]) -> Callable[..., jax.Array]:

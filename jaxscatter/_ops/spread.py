@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
-from jaxscatter._dtypes import arithmetic_dtype, exact_quotient, kind
+from jaxscatter._dtypes import SAME_BITS, arithmetic_dtype, exact_quotient, kind
 from jaxscatter._ops.grouping import Grouping, Pair, Term, with_tangent
 from jaxscatter._primitives.definitions import full
 from jaxscatter._primitives.edges import DIRECT, TABLE, Argument
@@ -113,6 +114,7 @@ class Spread:
     root: bool
 
     def __call__(self, grouping: Grouping, data: jax.Array) -> jax.Array:
+        data = checkpoint_name(data, SAME_BITS)  # or equal values could differ from their centre
         return with_tangent(self._value, self._with_tangent)(grouping, data)
 
     def _value(self, grouping: Grouping, data: jax.Array) -> jax.Array:

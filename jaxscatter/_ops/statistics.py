@@ -57,7 +57,9 @@ def _spread(grouping: Grouping, data: jax.Array, ddof: float, *, root: bool) -> 
 def _shifted(x: jax.Array, peak: jax.Array) -> jax.Array:
     """`x - peak`, where +inf less itself is 0 and -inf less itself is -inf."""
     level = lax.select(peak < 0, peak, jnp.zeros_like(x))
-    return lax.select((x == peak) & (x - peak != 0), level, x - peak)
+    # Not by `x == peak`, which would make `accelerate` store `x` to keep its bits.
+    difference, total = x - peak, x + peak
+    return lax.select((difference != difference) & (total == total), level, difference)
 
 
 _shifted.defjvps(lambda tangent, *_: tangent, None)

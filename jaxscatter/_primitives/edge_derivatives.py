@@ -24,7 +24,7 @@ from jaxscatter._primitives.composition import accumulator, compose
 from jaxscatter._primitives.duplicates import count_edges
 from jaxscatter._primitives.edges import Edges, Operand, edge_p, operands_of, run_instead
 from jaxscatter._primitives.tangents import is_zero, share, typeof, zero_tangent
-from jaxscatter._program import Program, Read, Write
+from jaxscatter._program import Body, Program, Read, Write
 from jaxscatter._reductions import ADD, MAX, MEAN, MIN, MUL, UPDATE
 
 _NOT_LINEAR = "This segment operation is not linear: use jax.vjp."
@@ -41,11 +41,7 @@ def jvp(
         return jax.jvp(partial(compose, program), *pair)
 
     varied = [n for n in range(len(program.reads)) if not is_zero(tangents[n])]
-    by_edges = [
-        n
-        for n, write in enumerate(writes)
-        if is_inexact(write.dtype) and _depends_on(program, n, varied)
-    ]
+    by_edges = _moved_by(program, varied)
     by_start = [n for n, dot in enumerate(start_dots) if dot is not None and not is_zero(dot)]
     extremes = [n for n in sorted({*by_edges, *by_start}) if writes[n].reduction in (MIN, MAX)]
     results, counts = ties.with_ties(program, primals, extremes)
@@ -66,6 +62,30 @@ def jvp(
     return results, [
         sharded_like(jax.typeof(x), dots[n].astype(x.dtype)) if n in dots else zero_tangent(x)
         for n, x in enumerate(results)
+    ]
+
+
+def _moved_by(program: Program, reads: Sequence[int]) -> list[int]:
+    """The writes whose tangent is not known to be zero. A comparison passes none on."""
+    floats = [n for n, x in enumerate(program.writes) if is_inexact(x.dtype) and reads]
+    body, count = (
+        program.body.returning([len(program.indices) + n for n in floats]),
+        len(program.reads),
+    )
+
+    def slopes(*rows: jax.Array) -> list[jax.Array]:
+        def written(*changed: jax.Array) -> list[jax.Array]:
+            return body(
+                *(dict(enumerate(rows[:count])) | dict(zip(reads, changed, strict=True))).values()
+            )
+
+        return jax.jvp(written, [rows[n] for n in reads], list(rows[count:]))[1]
+
+    tangents = Body.trace(slopes, [*body.inputs, *(body.inputs[n] for n in reads)])
+    return [
+        n
+        for place, n in enumerate(floats)
+        if max(tangents.returning([place]).used_inputs, default=0) >= count
     ]
 
 

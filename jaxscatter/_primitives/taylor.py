@@ -16,6 +16,7 @@ from jaxscatter._primitives.edges import edge_p
 from jaxscatter._primitives.guards import guard_p
 from jaxscatter._primitives.ordering import order_p
 from jaxscatter._primitives.product import slopes_p
+from jaxscatter._primitives.sealed import sealed_p
 from jaxscatter._reductions import MUL
 
 
@@ -67,5 +68,5 @@ def register(primitive: Primitive) -> None:
     jet.jet_rules[primitive] = partial(_coefficients, primitive)
 
 
-for _primitive in (gather_p, scatter_p, edge_p, slopes_p, order_p, guard_p):
+for _primitive in (gather_p, scatter_p, edge_p, slopes_p, order_p, guard_p, sealed_p):
     register(_primitive)

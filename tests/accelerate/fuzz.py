@@ -63,7 +63,7 @@ def accepted_case(random, x64, summary):
     raise RuntimeError(f"JAX refused {MOST_DRAWS} draws in a row") from refusal
 
 
-def excuse(case, actual, expected):
+def excuse(case, actual, expected, accelerated):
     """Why a difference is JAX's own. These runs are too slow to make for every program."""
     if case.program.dtypes.intersection(NARROW):
         slack = 4 * rounding_error(expected, case.widened().run(jax.jit))
@@ -72,6 +72,10 @@ def excuse(case, actual, expected):
     # XLA simplifies some products with NaN, depending on what it sees at once.
     if not difference(case, actual, case.run(lambda f, **_: f, jit=False)):
         return "passed by agreeing with JAX without jit"
+    # Unoptimised code fuses a multiply and an add in only some copies of one expression.
+    usual = dataclasses.replace(case, optimised=True)
+    if not case.optimised and not difference(case, usual.run(accelerated), usual.run(jax.jit)):
+        return "passed with XLA's default options"
     return None
 
 
@@ -82,13 +86,14 @@ def check(seed, accelerate, summary, show=False):
         case, expected = accepted_case(random, x64, summary)
         if show:
             print(f"seed {seed}, {x64=}\n{case}\n", flush=True)
+        accelerated = functools.partial(accelerate, **case.keywords)
         try:
-            actual = case.run(functools.partial(accelerate, **case.keywords))
+            actual = case.run(accelerated)
         except Exception as error:
             problem = f"{type(error).__name__}\n{traceback.format_exc(limit=-12)}"
         else:
             problem = difference(case, actual, expected)
-            if problem and (reason := excuse(case, actual, expected)):
+            if problem and (reason := excuse(case, actual, expected, accelerated)):
                 summary.events[reason] += 1
                 problem = None
     summary.programs += 1

@@ -126,6 +126,7 @@ class TestJraph:
 
 
 @pytest.mark.usefixtures("default_promotion")
+@pytest.mark.exhaustive
 def test_e3nn_energy_and_forces():
     e3nn = pytest.importorskip("e3nn_jax")
 
@@ -277,6 +278,7 @@ def test_flax_training_step():
     check_training(loss, jax.jit(Network().init)(jax.random.key(0), *batch[:3]), *batch)
 
 
+@pytest.mark.exhaustive
 def test_equinox_training_step():
     eqx, optax = pytest.importorskip("equinox"), pytest.importorskip("optax")
 

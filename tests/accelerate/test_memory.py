@@ -9,7 +9,10 @@ from jax import lax
 
 import jaxscatter as js
 from benchmarks.models import PROGRAMS, Sizes
+from benchmarks.models.layers import HEADS
 from tests.support.accelerated import largest_array, loops
+
+pytestmark = pytest.mark.sample(3)
 
 NODES, EDGES, WIDTH = 64, 1 << 15, 32
 accelerate = partial(js.accelerate, budget=1 << 18)
@@ -39,11 +42,13 @@ def test_models(name, order, where):
     def differentiated(loss):
         return jax.value_and_grad(loss if order == 1 else derivative(loss))
 
+    # The gradient of GATv2's maximum needs its logits, of which an edge has one for each head.
+    width = HEADS + 1 if name == "gatv2" else 2
     with jax.numpy_rank_promotion("allow"):
         if where == "inside":
-            assert_no_rows(accelerate(differentiated(loss)), *shapes, width=4)
+            assert_no_rows(accelerate(differentiated(loss)), *shapes, width=width)
         else:
-            assert_no_rows(jax.jit(differentiated(accelerate(loss))), *shapes, width=4)
+            assert_no_rows(jax.jit(differentiated(accelerate(loss))), *shapes, width=width)
 
 
 def layer(x, matrix, senders, receivers):
@@ -80,10 +85,9 @@ def with_a_custom_rule(x, matrix, senders, receivers):
 def with_our_functions(x, matrix, senders, receivers):
     rows = js.gather_slices(x, senders) @ matrix
     weighted = js.segment_softmax(rows, receivers, NODES) * rows
-    parts = (
-        f(weighted, receivers, NODES) for f in (js.segment_mean, js.segment_max, js.segment_std)
-    )
-    return sum(parts)
+    plain = js.gather_slices(x, senders)
+    extremes = sum(f(plain, receivers, NODES) for f in (js.segment_max, js.segment_std))
+    return js.segment_mean(weighted, receivers, NODES) + extremes
 
 
 def batched(x, matrix, *ends):

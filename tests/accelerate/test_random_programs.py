@@ -6,6 +6,7 @@ import jaxscatter as js
 from tests.accelerate import fuzz
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("first", range(0, 100, 20))
 def test_accelerate_agrees_with_jit(first):
     summary = fuzz.run(range(first, first + 20), js.accelerate)

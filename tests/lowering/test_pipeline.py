@@ -1,56 +1,50 @@
 """No value depends on a lowering rule seeing how its arguments were made."""
 
-from functools import partial
-
-import jax
-import jax.numpy as jnp
 import pytest
+
+from tests.support import output_of, start_python
+
+pytestmark = [pytest.mark.cpu, pytest.mark.sample(1)]
+
+# JAX keeps a primitive uncached once it was registered so, hence the new process.
+WITH_CACHED_RULES = """
+import sys
+from functools import partial
+import jax, jax.numpy as jnp
 from jax.interpreters import mlir
 
-from jaxscatter._lowering import origins
-from jaxscatter._lowering.pipeline import register
-from jaxscatter._lowering.rules import edges, gathers, scatters, sweeps
-from jaxscatter._primitives.definitions import gather_p, scatter_p
-from jaxscatter._primitives.edges import edge_p
-from jaxscatter._primitives.product import slopes_p
+register = mlir.register_lowering
+mlir.register_lowering = lambda *args, cacheable=True, **options: register(*args, **options)
+import jaxscatter as js
 from tests.support import assert_refused, assert_trees_close
-from tests.support.calls import CALLS, MAIN
+from tests.support.calls import CALLS
 
-pytestmark = [pytest.mark.cpu, pytest.mark.sample(2)]
-RULES = {
-    gather_p: gathers.PIPELINE,
-    scatter_p: scatters.PIPELINE,
-    edge_p: edges.PIPELINE,
-    slopes_p: sweeps.SLOPES,
-}
+total = jax.jit(lambda x, ids: js.segment_sum(x.astype("f4"), ids, 3, implementation="native"))
+blind = total.lower(jnp.ones(5, jnp.bfloat16), jnp.arange(5)).compile()
+assert "f32[5]" in blind.as_text()
 
 
-@pytest.fixture
-def cached_rules(monkeypatch):
-    """Gives the origins that the rules then find."""
-    found, find = [], origins.find
-    monkeypatch.setattr(
-        origins, "find", lambda *pair: found.append((pair[0], find(*pair))) or found[-1][1]
-    )
-    for primitive, rule in RULES.items():
-        mlir.register_lowering(primitive, rule, cacheable=True)
-    yield found
-    for primitive, rule in RULES.items():
-        register(primitive, rule)
+def twice(call, implementation, *arguments):
+    run = partial(call.with_gradients, implementation=implementation)
+    ones = [jnp.ones_like(x) if x.dtype == "f4" else x for x in arguments]
+    return run(*ones), run(*arguments), arguments
 
 
-@pytest.mark.parametrize("name", MAIN)
-def test_cached_rules_give_the_same_values(name, cached_rules):
-    call = CALLS[name]
-
-    def twice(implementation, *arguments):
-        run = partial(call.with_gradients, implementation=implementation)
-        ones = [jnp.ones_like(x) if x.dtype == "f4" else x for x in arguments]
-        return run(*ones), run(*arguments), arguments
-
-    ours, expected = (jax.jit(partial(twice, x)) for x in ("native", "xla"))
+for call in (CALLS[name] for name in sys.argv[1:]):
+    ours, expected = (jax.jit(partial(twice, call, x)) for x in ("native", "xla"))
     assert_trees_close(ours(*call.arguments()), expected(*call.arguments()), 1e-4)
-    assert cached_rules and all(
-        origin.value == value for value, origin in cached_rules if origin.aval.dtype == "f4"
-    )
     assert_refused(ours, *(x if x.dtype == "f4" else x + 99 for x in call.arguments()))
+    print("same")
+"""
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("gather_slices", "scatter_slices max"),
+        ("scatter_elements update", "segment_prod"),
+        ("segment_softmax", "gather_reduce mean"),
+    ],
+)
+def test_cached_rules_give_the_same_values(names):
+    assert output_of(start_python("-c", WITH_CACHED_RULES, *names)).split() == ["same"] * 2

@@ -1,5 +1,5 @@
 """Each primitive's passes and back ends, in order. Importing this package registers them."""
 
-from jaxscatter._lowering.rules import edges, gathers, guards, scatters, sweeps
+from jaxscatter._lowering.rules import calls, edges, gathers, guards, scatters, sweeps
 
-__all__ = ["edges", "gathers", "guards", "scatters", "sweeps"]
+__all__ = ["calls", "edges", "gathers", "guards", "scatters", "sweeps"]

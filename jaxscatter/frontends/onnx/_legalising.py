@@ -24,6 +24,7 @@ from jax.extend.core import (
 
 from jaxscatter._accelerate.regions import region_p
 from jaxscatter._jaxprs import constant_p
+from jaxscatter._primitives.sealed import sealed_p
 from jaxscatter.frontends.onnx._replacements import replacement_for
 from jaxscatter.frontends.onnx._rules import RULES, rule_for
 
@@ -58,7 +59,7 @@ def _legal_equation(eqn: JaxprEqn, opset: int) -> JaxprEqn:
     if None in (platforms := eqn.params.get("branches_platforms") or ()):
         default = eqn.params["branches"][platforms.index(None)]  # of `lax.platform_dependent`
         return _inlined(eqn.replace(invars=eqn.invars[1:]), default, opset)
-    if eqn.primitive is region_p:  # blocks are the runtime's business
+    if eqn.primitive in (region_p, sealed_p):
         return _inlined(eqn, ClosedJaxpr(eqn.params["jaxpr"], ()), opset)
     if eqn.primitive is constant_p:
         return _replaced(eqn, lambda _: _trace(partial(constant_p.impl, **eqn.params), eqn))
@@ -108,7 +109,7 @@ def _function_body(eqn: JaxprEqn) -> ClosedJaxpr | None:
 
 def _calls_jaxscatter(jaxpr: Jaxpr) -> bool:
     return any(
-        eqn.primitive in RULES
+        eqn.primitive in (*RULES, region_p)
         or any(map(_calls_jaxscatter, jaxprs_in_params(eqn.params)))
         or ((body := _function_body(eqn)) is not None and _calls_jaxscatter(body.jaxpr))
         for eqn in jaxpr.eqns
