@@ -59,12 +59,13 @@ def bind(primitive: Primitive, *arguments: Any, **params: Any) -> Any:
 
 
 def varying_alike(*arrays: Any) -> list[Any]:
-    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    union = frozenset().union(*varying)
-    return [
-        lax.pcast(x, tuple(sorted(union - own, key=str)), to="varying") if union - own else x
-        for x, own in zip(arrays, varying, strict=True)
-    ]
+    union = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
+    return [varying_over(union, x) for x in arrays]
+
+
+def varying_over(names: frozenset[Any], x: Any) -> Any:
+    missing = names - jax.typeof(x).manual_axis_type.varying
+    return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
 
 
 def sharded_like(aval: Any, x: jax.Array) -> jax.Array:

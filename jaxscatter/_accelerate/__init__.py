@@ -50,25 +50,46 @@ def accelerate(
         return functools.partial(accelerate, budget=budget, **keywords)
     if not callable(function):
         raise TypeError(f"accelerate: function must be callable, but is {function!r}.")
-    donates = any(keywords.get(name) is not None for name in ("donate_argnums", "donate_argnames"))
+    is_jitted = isinstance(function, jax.stages.Wrapped)
 
     # Only the name and the signature carry over. The attributes of a jitted function would not fit.
     @functools.wraps(function, updated=())
     def traced(*args: Any, **kwargs: Any) -> Any:
-        # The arguments are closed over, so static ones stay as they are.
-        closed, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
-        if not donates:
-            _refuse_lost_donation(closed.jaxpr)
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return function(*args, **kwargs)
+        if is_jitted:
+            _refuse_lost_donation(function, keywords, args, kwargs)
+        trees = []
+
+        def flat() -> list[Any]:
+            own = {name: _rebuilt(x) for name, x in kwargs.items()}
+            leaves, tree = jax.tree.flatten(function(*map(_rebuilt, args), **own))
+            trees.append(tree)
+            return leaves
+
+        closed = jax.make_jaxpr(flat)()
         results = jax.core.eval_jaxpr(regions.enclosed(closed.jaxpr, budget), closed.consts)
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+        return jax.tree.unflatten(trees[0], results)
 
     jitted = jax.jit(traced, **keywords)
-    return _with_advice_on_statics(jitted) if isinstance(function, jax.stages.Wrapped) else jitted
+    return _with_advice_on_statics(jitted) if is_jitted else jitted
 
 
-def _refuse_lost_donation(jaxpr: Any) -> None:
+def _rebuilt(argument: Any) -> Any:
+    """Flax's modules belong to the trace that builds them. A static argument stays as it is."""
+    leaves, tree = jax.tree.flatten(argument)
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in leaves)
+    return jax.tree.unflatten(tree, leaves) if is_traced else argument
+
+
+def _refuse_lost_donation(jitted: Any, keywords: dict[str, Any], args: Any, kwargs: Any) -> None:
     """JAX ignores the donations of a jitted function that is called inside another."""
-    if len(jaxpr.eqns) == 1 and any(jaxpr.eqns[0].params.get("donated_invars", ())):
+    ours = {name: x for name, x in keywords.items() if name.startswith(("static_", "donate_"))}
+    wanted, given = (
+        jax.tree.leaves(each.trace(*args, **kwargs).args_info)
+        for each in (jitted, jax.jit(jitted, **ours))
+    )
+    if any(a.donated and not b.donated for a, b in zip(wanted, given, strict=False)):
         raise TypeError(
             "accelerate: the function donates arguments, and that would be lost. "
             + _JIT_AGAIN.format("donate_argnums=0")

@@ -29,14 +29,16 @@ ELEMENTWISE = """
     select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
     stop_gradient sub tan tanh tanpi xor zeta
 """.split()  # noqa: SIM905
-REDUCTIONS: dict[str, Reduction] = {
-    "reduce_sum": ADD,
-    "reduce_prod": MUL,
-    "reduce_min": MIN,
-    "reduce_max": MAX,
-    "reduce_and": MIN,
-    "reduce_or": MAX,
-    "dot_general": ADD,
+_NUMBERS, _ORDERED = ("integer", "float", "complex"), ("bool", "integer", "float")
+# How each joins the results of different edges, and the kinds of dtype for which it does so.
+REDUCTIONS: dict[str, tuple[Reduction, tuple[str, ...]]] = {
+    "reduce_sum": (ADD, _NUMBERS),
+    "reduce_prod": (MUL, _NUMBERS),
+    "reduce_min": (MIN, _ORDERED),
+    "reduce_max": (MAX, _ORDERED),
+    "reduce_and": (MIN, ("bool",)),
+    "reduce_or": (MAX, ("bool",)),
+    "dot_general": (ADD, _NUMBERS),
 }
 # These change no number, so XLA seldom stores their results.
 VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "stop_gradient", "name", "pvary")

@@ -6,6 +6,7 @@ each operation by `axes`, and never guessed from a length.
 
 import collections
 import dataclasses
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -256,20 +257,14 @@ def _can_run_on_rows(equation: JaxprEqn, link: Link) -> bool:
     if not link.reduces:
         return True
     if equation.primitive is not scatter_p:
-        is_ordered = (
-            kind(aval.dtype) != "complex" or axes.REDUCTIONS[equation.primitive.name].rounds
-        )
         has_algorithm = not isinstance(equation.params.get("precision"), tuple | None)
-        return (
-            is_ordered
-            and not has_algorithm
-            and not (aval.dtype == bool and equation.primitive.name == "dot_general")
-        )
-    reduction = equation.params["reduction"]
+        return kind(aval.dtype) in axes.REDUCTIONS[equation.primitive.name][1] and not has_algorithm
+    reduction, indexing = equation.params["reduction"], equation.params["indexing"]
+    earlier = aval_of(equation.invars[1]).shape[indexing.outer : link.inputs[1]]
+    if reduction is UPDATE and not indexing.lenient and math.prod(earlier) > 1:
+        return False  # the last update in row-major order must win, and blocks go by edges
     # Later blocks keep the mark of a bad index only if it is a NaN that they reduce with.
-    loses_mark = equation.params["indexing"].check and (
-        reduction is UPDATE or not has_nan(aval.dtype)
-    )
+    loses_mark = indexing.check and (reduction is UPDATE or not has_nan(aval.dtype))
     return (
         reduction in ((ADD, MIN, MAX) if is_split else (ADD, MIN, MAX, MUL, UPDATE))
         and not loses_mark

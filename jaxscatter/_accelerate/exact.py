@@ -5,6 +5,7 @@ picks a matrix product's algorithm, by what surrounds it. That is harmless until
 with a copy from before. The gradient of a maximum does so to find the winner, and would find none.
 """
 
+import collections
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -39,6 +40,7 @@ def compared_rows(
     origins: dict[Var, _Origins] = {}
     rounded: set[Var] = set()  # the rows that any arithmetic has gone into
     found: set[Var] = set()
+    copies: dict[Var, list[Var]] = collections.defaultdict(list)  # the stored ones of each row
 
     def of(atoms: Sequence[Atom]) -> list[_Origins]:
         return [origins.get(x, set()) for x in variables(atoms)]
@@ -57,18 +59,23 @@ def compared_rows(
         for x in equation.outvars:
             if not (hasattr(x.aval, "dtype") and is_inexact(aval_of(x).dtype)):
                 continue
+            is_single = name in _CORRECTLY_ROUNDED and not has_rounded
             if not _rounds(equation):
-                origins[x] = {
-                    (row, is_copy or is_stored(x)) for row, is_copy in itertools.chain(*of(inputs))
-                }
-            elif not is_stored(x):
-                is_single = name in _CORRECTLY_ROUNDED and not has_rounded
-                origins[x] = (
-                    set() if is_single and not is_narrow_float(aval_of(x).dtype) else {(x, False)}
-                )
+                own = set(itertools.chain(*of(inputs)))
+            elif x in chains.axis and (not is_single or is_narrow_float(aval_of(x).dtype)):
+                own = {(x, False)}
+            else:
+                own = set()
+            for row in {row for row, _ in own if is_stored(x)}:
+                copies[row].append(x)
+            origins[x] = {(row, is_copy or is_stored(x)) for row, is_copy in own}
             if has_rounded or _rounds(equation):
                 rounded.add(x)
     compare(outputs)
+    # Even within one stage, XLA may compute a row once to store it and once more to reduce it.
+    for row, own in copies.items():
+        are_rows = {x in chains.axis for x in own if chains.maker[x] in chains.links}
+        found.update([row] if are_rows == {True, False} else [])
     return found
 
 

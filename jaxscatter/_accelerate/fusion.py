@@ -47,9 +47,7 @@ class Plan:
 
     @classmethod
     def of(cls, jaxpr: Jaxpr, budget: int, obstacle: str | None) -> "Plan":
-        jaxpr, _ = importer.imported(
-            jaxpr, lambda x: _jaxprs.is_any_call(x) or x.primitive is regions.region_p
-        )
+        jaxpr, _ = importer.imported(jaxpr, regions.is_opened_to_fuse)
         schedule = Schedule(Chains(jaxpr, jaxpr.outvars))
         steps, fused, declined = list(schedule), {}, {}
         for stage in (x for x in steps if isinstance(x, Stage)):
@@ -157,7 +155,8 @@ def _lower(ctx: Any, *values: Any, jaxpr: Jaxpr, budget: int | None) -> Sequence
     on_cpu = tuple(ctx.module_context.platforms) == ("cpu",)
     if budget is None:
         budget = CPU_BUDGET if on_cpu else ACCELERATOR_BUDGET
-    mesh = ctx.avals_out[0].sharding.mesh
+    meshes = [aval.sharding.mesh for aval in (*ctx.avals_out, *ctx.avals_in)]
+    mesh = next((x for x in meshes if not x.empty), meshes[0])
     is_automatic = target.devices(ctx.module_context) > shard_count(mesh, mesh.explicit_axes)
     obstacle = (
         "XLA shards the program automatically, and would gather each block"

@@ -16,7 +16,7 @@ from jaxscatter._accelerate.chains import Chains
 from jaxscatter._accelerate.stages import Stage
 from jaxscatter._jaxprs import Atom, aval_of, value_of
 from jaxscatter._layout import Layout, Shape
-from jaxscatter._meshes import as_spec, bind, sharded_like, splits
+from jaxscatter._meshes import as_spec, bind, sharded_like, splits, varying_over
 from jaxscatter._primitives.definitions import gather_p, scatter_p
 from jaxscatter._primitives.edges import edge_p
 from jaxscatter._program import Body, Grid, Index, Program, Read, Write
@@ -77,7 +77,7 @@ class StageProgram:
         shaped = (_reshaped(x, aval.shape, axis) for x, aval, (_, axis) in each)
         results = zip(self.stage.results, bind(edge_p, *shaped, program=self.program), strict=True)
         return [
-            sharded_like(x.aval, _reshaped(y, aval_of(x).shape, self.chains.axis.get(x)))
+            _typed(x.aval, _reshaped(y, aval_of(x).shape, self.chains.axis.get(x)))
             for x, y in results
         ]
 
@@ -124,7 +124,7 @@ class StageProgram:
                 onto=True,
                 counts_start=counts,
             )
-        reduction = axes.REDUCTIONS[equation.primitive.name] if axis is None else None
+        reduction = axes.REDUCTIONS[equation.primitive.name][0] if axis is None else None
         return Write(self._shape(Read(), x, axis), aval.dtype, reduction, axis=axis or 0)
 
     def _body(self, *inputs: jax.Array) -> list[Any]:
@@ -156,6 +156,11 @@ class StageProgram:
             *(read(rows) for rows, _ in self._indices),
             *(read(written(x)) for x in self.stage.results),
         ]
+
+
+def _typed(aval: Any, x: jax.Array) -> jax.Array:
+    """With the sharding of `aval`, and varying over the same axes of `shard_map`."""
+    return varying_over(aval.manual_axis_type.varying, sharded_like(aval, x))
 
 
 def _reshaped(x: Any, shape: Shape, axis: int | None) -> jax.Array:

@@ -4,39 +4,44 @@ A derivative that JAX knows to be zero must stay symbolic, or it would turn an i
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax.interpreters import ad, batching, partial_eval
 
 from jaxscatter import _jaxprs
 from jaxscatter._accelerate.regions import enclosed, region_p, split_by_dependence
 from jaxscatter._dtypes import is_inexact
+from jaxscatter._jaxprs import Atom
 from jaxscatter._primitives import taylor
 from jaxscatter._primitives.tangents import is_zero, zero_tangent
 
+_KEEPING_ZEROS = ("broadcast_in_dim", "convert_element_type", "pvary", "reshard")
+
 
 def _run_enclosed(
-    function: Callable[..., list[Any]],
-    budget: int | None,
-    arrays: Sequence[Any],
-    linear: Sequence[Any] = (),
-    *,
-    apart: bool = False,
-) -> tuple[list[Any], list[int]]:
-    """The results of `function(*arrays, *linear)`, and which of them depend on `linear`.
-
-    Args:
-      apart: whether what depends on `linear` gets regions of its own.
-    """
-    closed = jax.make_jaxpr(function)(*arrays, *linear)
+    closed: ClosedJaxpr, budget: int | None, arrays: Sequence[Any], tangents: Sequence[Any] = ()
+) -> tuple[list[Any], set[int]]:
+    """The results of a traced function of both lists, and which of them are plain zeros."""
     jaxpr = _jaxprs.inlined(closed.jaxpr, _jaxprs.is_plain_call)
-    slots = range(len(arrays), len(jaxpr.invars))
-    with_regions = enclosed(jaxpr, budget, jaxpr.invars[len(arrays) :] if apart else ())
-    return jax.core.eval_jaxpr(with_regions, closed.consts, *arrays, *linear), _reached(
-        jaxpr, slots
-    )
+    with_regions = enclosed(jaxpr, budget, jaxpr.invars[len(arrays) :])
+    return jax.core.eval_jaxpr(with_regions, closed.consts, *arrays, *tangents), _zeros(jaxpr)
+
+
+def _zeros(jaxpr: Jaxpr) -> set[int]:
+    """A custom rule may give a cotangent that ignores the others, so independence is no proof."""
+    zeros: set[Var] = set()
+
+    def is_zeros(x: Atom) -> bool:
+        return x in zeros if isinstance(x, Var) else not np.any(x.val)
+
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in _KEEPING_ZEROS and is_zeros(equation.invars[0]):
+            zeros.update(equation.outvars)
+    return {n for n, x in enumerate(jaxpr.outvars) if is_zeros(x)}
 
 
 def _reached(jaxpr: Jaxpr, inputs: Sequence[int]) -> list[int]:
@@ -61,21 +66,34 @@ def _jvp(
     ]
     floats = [n for n, x in enumerate(jaxpr.outvars) if is_inexact(_jaxprs.aval_of(x).dtype)]
 
-    def linearized(*arrays: jax.Array) -> list[jax.Array]:
+    def with_tangents(differentiate: Callable[..., Any], *arrays: jax.Array) -> list[jax.Array]:
         def function(*changed: jax.Array) -> Any:
             results = _call(
                 jaxpr, dict(enumerate(arrays)) | dict(zip(varied, changed, strict=True))
             )
             return [results[n] for n in floats], results
 
-        _, linear, results = jax.linearize(function, *(arrays[n] for n in varied), has_aux=True)
-        return [*linear(*arrays[len(primals) :]), *results]
+        point, directions = [arrays[n] for n in varied], list(arrays[len(primals) :])
+        _, dots, results = differentiate(function, point, directions, has_aux=True)
+        return [*dots, *results]
 
-    both, moving = _run_enclosed(
-        linearized, budget, primals, [tangents[n] for n in varied], apart=True
+    given = [tangents[n] for n in varied]
+    try:
+        closed = jax.make_jaxpr(partial(with_tangents, _jvp_in_two_parts))(*primals, *given)
+    except ValueError:  # a rule computes its value and its tangent together, and has no transpose
+        closed = jax.make_jaxpr(partial(with_tangents, jax.jvp))(*primals, *given)
+    both, zeros = _run_enclosed(closed, budget, primals, given)
+    results, dots = (
+        both[len(floats) :],
+        {n: both[at] for at, n in enumerate(floats) if at not in zeros},
     )
-    results, dots = both[len(floats) :], {floats[n]: both[n] for n in moving}
     return results, [dots[n] if n in dots else zero_tangent(x) for n, x in enumerate(results)]
+
+
+def _jvp_in_two_parts(function: Any, point: Any, directions: Any, *, has_aux: bool) -> Any:
+    """`jax.jvp`, with no equation that gives both a value and a tangent."""
+    values, linear, rest = jax.linearize(function, *point, has_aux=True)
+    return values, linear(*directions), rest
 
 
 def _transpose(
@@ -97,10 +115,9 @@ def _transpose(
         avals = (arguments[n].aval for n in linear)
         return list(jax.linear_transpose(function, *avals)(list(arrays[len(known) :])))
 
-    results, moving = _run_enclosed(
-        transposed, budget, [arguments[n] for n in known], [cotangents[n] for n in given]
-    )
-    found = {linear[n]: results[n] for n in moving}
+    arrays = [*(arguments[n] for n in known), *(cotangents[n] for n in given)]
+    results, zeros = _run_enclosed(jax.make_jaxpr(transposed)(*arrays), budget, arrays)
+    found = {n: results[at] for at, n in enumerate(linear) if at not in zeros}
     return [found.get(n) for n in range(len(arguments))]
 
 
@@ -121,7 +138,7 @@ def _batch(
         return _call(jaxpr, dict(enumerate(own)))
 
     mapped = jax.vmap(function, tuple(dims), out_dims, spmd_axis_name=axis_data.spmd_name)
-    return _run_enclosed(mapped, budget, arrays)[0], out_dims
+    return _run_enclosed(jax.make_jaxpr(mapped)(*arrays), budget, arrays)[0], out_dims
 
 
 def _without_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:

@@ -7,8 +7,7 @@ Loops, branches and effects stay outside the regions, under JAX's own rules, and
 regions of their own. No rows pass from one region to the next: the later one computes them again.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -24,9 +23,8 @@ from jax.extend.core import (
 )
 
 from jaxscatter import _jaxprs
-from jaxscatter._accelerate import importer, residuals
-from jaxscatter._accelerate.chains import Chains
-from jaxscatter._accelerate.stages import Schedule
+from jaxscatter._accelerate import checkpoints, importer, residuals
+from jaxscatter._accelerate.stages import unstored_rows
 from jaxscatter._jaxprs import Atom, variables
 
 region_p = Primitive("jaxscatter_region")
@@ -34,7 +32,6 @@ region_p.multiple_results = True
 region_p.def_impl(lambda *arrays, jaxpr, budget: jax.core.eval_jaxpr(jaxpr, (), *arrays))
 region_p.def_abstract_eval(lambda *_, jaxpr, budget: [x.aval for x in jaxpr.outvars])
 
-_CHECKPOINT = "remat2"
 # The parameters that hold the bodies of each. A `jit` is here only if it cannot be inlined.
 BODIES = {
     "scan": ("jaxpr",),
@@ -42,7 +39,7 @@ BODIES = {
     "cond": ("branches",),
     "shard_map": ("jaxpr",),
     "jit": ("jaxpr",),
-    _CHECKPOINT: ("jaxpr",),
+    checkpoints.NAME: ("jaxpr",),
 }
 
 
@@ -56,15 +53,13 @@ def enclosed(jaxpr: Jaxpr, budget: int | None, tangents: Collection[Var] = ()) -
     if not has_indexing(jaxpr.eqns):
         return jaxpr
     jaxpr = _jaxprs.without_dead_code(_jaxprs.inlined(jaxpr, _is_inlined))
-    jaxpr = _with_crossed_checkpoints_inlined(jaxpr)
-    jaxpr = residuals.without_saved_rows(
-        jaxpr, _is_inlined, partial(_rows, opens=_jaxprs.is_any_call)
-    )
+    jaxpr = checkpoints.without_crossing_rows(jaxpr, _is_inlined, _rows)
+    jaxpr = residuals.without_saved_rows(jaxpr, _is_inlined, _rows)
     known, linear = split_by_dependence(jaxpr.eqns, tangents)
     made = {x for equation in known for x in equation.outvars}
     results = [x for x in variables(jaxpr.outvars) if x in made]
     kept = [x for x in _jaxprs.free_variables(linear) if x in made]
-    rows = _rows(jaxpr.replace(eqns=known, outvars=[*results, *kept]), results, _jaxprs.is_any_call)
+    rows = _rows(jaxpr.replace(eqns=known, outvars=[*results, *kept]), results)
     repeats = {x.outvars[0] for x in known if importer.is_repeat(x)}
     stored = made - rows - repeats
 
@@ -124,6 +119,10 @@ def with_enclosed_bodies(equation: JaxprEqn, budget: int | None) -> JaxprEqn:
     return equation.replace(params=equation.params | bodies) if bodies else equation
 
 
+def is_opened_to_fuse(equation: JaxprEqn) -> bool:
+    return _jaxprs.is_any_call(equation) or equation.primitive is region_p
+
+
 def _is_inlined(equation: JaxprEqn) -> bool:
     if equation.primitive is region_p:
         return True
@@ -153,34 +152,9 @@ def _stretches(equations: Sequence[JaxprEqn]) -> list[list[JaxprEqn]]:
     return stretches
 
 
-def _rows(jaxpr: Jaxpr, results: Sequence[Atom], opens: Callable[[JaxprEqn], bool]) -> set[Var]:
-    """The values that chains can make row by row, with no need to store them."""
-    simple, names = importer.imported(jaxpr, lambda x: opens(x) or x.primitive is region_p)
-    schedule = Schedule(Chains(simple, (names.get(x, x) for x in variables(results))))
-    made = [
-        x
-        for equation in jaxpr.eqns
-        if opens(equation) or not _stays_outside(equation)
-        for x in equation.outvars
-    ]
-    return {x for x in made if isinstance(own := names[x], Var) and not schedule.is_stored(own)}
-
-
-def _with_crossed_checkpoints_inlined(jaxpr: Jaxpr) -> Jaxpr:
-    """A chain computes its rows again anyway. Other checkpoints stay, for what they save."""
-
-    def is_checkpoint(equation: JaxprEqn) -> bool:
-        return equation.primitive.name == _CHECKPOINT and not equation.effects
-
-    while checkpoints := list(filter(is_checkpoint, jaxpr.eqns)):
-        rows = _rows(jaxpr, jaxpr.outvars, lambda x: is_checkpoint(x) or _jaxprs.is_any_call(x))
-        crossed = {
-            x for x in checkpoints if not rows.isdisjoint(variables((*x.invars, *x.outvars)))
-        }
-        if not crossed:
-            break
-        jaxpr = _jaxprs.inlined(jaxpr, lambda x: x in crossed or _is_inlined(x))  # noqa: B023
-    return jaxpr
+def _rows(jaxpr: Jaxpr, results: Sequence[Atom]) -> set[Var]:
+    outside = {x for equation in jaxpr.eqns if _stays_outside(equation) for x in equation.outvars}
+    return unstored_rows(jaxpr, results, is_opened_to_fuse) - outside
 
 
 def _region(

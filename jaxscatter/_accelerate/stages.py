@@ -7,20 +7,24 @@ later *level*, and computes again whatever other rows it needs. So a softmax tak
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxscatter._accelerate.chains import Chains
 from jaxscatter._accelerate.exact import compared_rows
-from jaxscatter._jaxprs import aval_of
+from jaxscatter._accelerate.importer import imported
+from jaxscatter._jaxprs import Atom, aval_of, variables
 from jaxscatter._meshes import splits
+from jaxscatter._primitives.definitions import gather_p
 
 # Where rows pass from layer to layer, each stage would run all the earlier layers again. So a row
-# is stored if it takes matrix products of more levels than this. A gradient of a gradient has four.
-_MOST_PRODUCT_LEVELS = 4
+# is stored if it takes work of more levels than a gradient of a gradient of one layer does.
+_MOST_PRODUCT_LEVELS, _MOST_LEVELS = 4, 10
+_LEVELS_IN_A_RECURRENCE = 3  # the limit for a chain that has more than one layer could
 _SMALLEST_MATRIX_SIDE = 8
+_MOST_LOOKUPS = 50  # each by the last one's result. XLA's compiler overflows its stack on hundreds.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,13 +47,16 @@ class Schedule:
     def __init__(self, chains: Chains):
         self.chains = chains
         self.exact = compared_rows(chains, chains.is_stored, chains.outputs)
+        self.checkpoints = _breaks_between_lookups(chains)
+        self._awaited = self.exact | self.checkpoints
         self.level: dict[JaxprEqn, int] = {}
         for equation in chains.equations:
             each = (self._ready(equation, slot) for slot in range(len(equation.invars)))
             self.level[equation] = max(each, default=0)
-        self.checkpoints: set[Var] = set()
-        while crossing := self._costliest_crossing():
-            self.checkpoints.add(crossing)
+        self._component = self._components()
+        self._limit(self._multiplies_matrix, _MOST_PRODUCT_LEVELS)
+        deep = {self._component[x] for x, depth in self._depths(_is_work) if depth > _MOST_LEVELS}
+        self._limit(lambda x: self._component[x] in deep and _is_work(x), _LEVELS_IN_A_RECURRENCE)
         if self.checkpoints:
             self.exact |= compared_rows(chains, self.is_stored, chains.outputs)
 
@@ -57,7 +64,7 @@ class Schedule:
         return x in self.exact or x in self.checkpoints or self.chains.is_stored(x)
 
     def __iter__(self) -> Iterator[JaxprEqn | Stage]:
-        chains, component = self.chains, self._components()
+        chains, component = self.chains, self._component
         for level in sorted(set(self.level.values())):
             here = [x for x in chains.equations if self.level[x] == level]
             yield from (x for x in here if x not in chains.links)
@@ -73,7 +80,7 @@ class Schedule:
         maker = self.chains.maker.get(x) if isinstance(x, Var) else None
         if maker is None:
             return 0
-        is_row_by_row = self.chains.follows(equation, slot) and x not in self.exact
+        is_row_by_row = self.chains.follows(equation, slot) and x not in self._awaited
         return self.level[maker] + (maker in self.chains.links and not is_row_by_row)
 
     def _sources(self, equation: JaxprEqn, level: int) -> list[Var]:
@@ -132,22 +139,33 @@ class Schedule:
                         waiting += [user, chains.maker[user.invars[slot]]]  # type: ignore[index]
         return first
 
-    def _costliest_crossing(self) -> Var | None:
-        """The row to store for the first product that has too many levels of others behind it."""
+    def _depths(self, counts: Callable[[JaxprEqn], bool]) -> Iterator[tuple[JaxprEqn, int]]:
+        """For each operation, the most levels with one that `counts` on any way to it."""
         chains = self.chains
-        behind: dict[JaxprEqn, set[int]] = {}
+        ways: dict[JaxprEqn, tuple[int, int]] = {}  # the depth, and minus the last level counted
         for equation in (x for x in chains.equations if x in chains.links):
             level = self.level[equation]
-            levels = {n for x in self._sources(equation, level) for n in behind[chains.maker[x]]}
-            if self._multiplies_matrix(equation):
-                if len(levels | {level}) > _MOST_PRODUCT_LEVELS:
-                    here = (x for x in self._upstream([equation], level) if self.level[x] == level)
-                    rows = (x for step in here for x in self._sources(step, level))
-                    earlier = [x for x in rows if self.level[chains.maker[x]] < level]
-                    return max(earlier, key=lambda x: len(behind[chains.maker[x]]))
-                levels.add(level)
-            behind[equation] = levels
-        return None
+            before = [(0, 1), *(ways[chains.maker[x]] for x in self._sources(equation, level))]
+            if counts(equation):
+                before = [(depth + (last != -level), -level) for depth, last in before]
+            ways[equation] = max(before)
+            yield equation, ways[equation][0]
+
+    def _limit(self, counts: Callable[[JaxprEqn], bool], most: int) -> None:
+        """Stores deep rows from earlier levels, until no operation is deeper than `most`."""
+        while True:
+            depths: dict[JaxprEqn, int] = {}
+            for equation, depth in self._depths(counts):
+                depths[equation] = depth
+                if depth > most:
+                    break
+            else:
+                return
+            level, maker = self.level[equation], self.chains.maker
+            here = (x for x in self._upstream([equation], level) if self.level[x] == level)
+            rows = (x for step in here for x in self._sources(step, level))
+            earlier = [x for x in rows if self.level[maker[x]] < level]
+            self.checkpoints.add(max(earlier, key=lambda x: depths[maker[x]]))
 
     def _multiplies_matrix(self, equation: JaxprEqn) -> bool:
         link = self.chains.links[equation]
@@ -155,3 +173,33 @@ class Schedule:
             return False
         shape = aval_of(equation.invars[link.inputs.index(None)]).shape
         return sum(size >= _SMALLEST_MATRIX_SIDE for size in shape) >= 2
+
+
+def _breaks_between_lookups(chains: Chains) -> set[Var]:
+    depths: dict[Var, int] = {}
+    breaks = set()
+    for equation in (x for x in chains.equations if x in chains.links):
+        depth = max((depths.get(x, 0) for x in variables(equation.invars)), default=0)
+        depth += equation.primitive is gather_p
+        breaks.update(equation.outvars if depth == _MOST_LOOKUPS else ())
+        depths.update(
+            dict.fromkeys(equation.outvars, depth % _MOST_LOOKUPS)
+            if not chains.links[equation].reduces
+            else {}
+        )
+    return breaks
+
+
+def _is_work(equation: JaxprEqn) -> bool:
+    """The cotangents of many layers are added up in turn, but that repeats none of them."""
+    return equation.primitive.name != "add_any"
+
+
+def unstored_rows(
+    jaxpr: Jaxpr, results: Sequence[Atom], opens: Callable[[JaxprEqn], bool]
+) -> set[Var]:
+    """The values that chains can make row by row, if the calls that `opens` picks are inlined."""
+    simple, names = imported(jaxpr, opens)
+    schedule = Schedule(Chains(simple, (names.get(x, x) for x in variables(results))))
+    made = (x for equation in jaxpr.eqns for x in equation.outvars)
+    return {x for x in made if isinstance(own := names[x], Var) and not schedule.is_stored(own)}

@@ -54,7 +54,7 @@ class Explanation:
             raise ValueError(
                 f"explain: {name} makes no scatter or gather of jaxscatter's with these arguments. "
                 "Pass a function that does, as in explain(js.segment_sum, data, segment_ids). "
-                "For JAX's own, pass js.accelerate(function)."
+                "JAX's own are shown only under js.accelerate."
             )
         return cls(routes, remarks, choices, "; ".join(route.title for route in routes))
 

@@ -11,7 +11,7 @@ from jaxscatter._accelerate import axes
 from jaxscatter._accelerate.fusion import Plan, shards
 from jaxscatter._accelerate.stages import Schedule, Stage
 from jaxscatter._explain.wording import counted, printable
-from jaxscatter._jaxprs import aval_of
+from jaxscatter._jaxprs import aval_of, constant_p
 from jaxscatter._lowering.backends import blocks
 from jaxscatter._primitives.definitions import gather_p, scatter_p
 from jaxscatter._program.body import bytes_of
@@ -64,7 +64,12 @@ def _stored(plan: Plan) -> Iterator[str]:
         for equation in stage.equations:
             for x, axis in zip(equation.invars, chains.links[equation].inputs, strict=True):
                 maker = chains.maker.get(x) if isinstance(x, Var) else None
-                if axis is not None and maker is not None and maker not in chains.links:
+                if (
+                    axis is not None
+                    and maker
+                    and maker not in chains.links
+                    and maker.primitive is not constant_p
+                ):
                     reasons[x] = f"`{_name(maker)}` makes it outside the chain"
         made = (
             x
@@ -108,7 +113,7 @@ def _why_needed(schedule: Schedule, x: Var) -> str:
         return f"`{_name(user)}` at {_line(user)} {does}"
     if x in chains.results:
         return "it is a result, or is needed by a loop, a branch, an effect or a derivative"
-    return "computing it again would repeat the matrix products of too many layers"
+    return "computing it again would repeat too many layers"
 
 
 def _size(x: Var) -> int:

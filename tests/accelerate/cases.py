@@ -113,10 +113,12 @@ class Case:
 
         return tangent
 
-    def run(self, wrap, *, jit=True):
+    def run(self, wrap, *, jit=True, simplifies=True):
         """The results, with `wrap(f, **jit_keywords)` in the place of `accelerate`."""
         f = self.program.function()
         options = {} if self.optimised else {"compiler_options": quick_options()}
+        if not simplifies:
+            options = {"compiler_options": {"xla_disable_hlo_passes": "algsimp"}}
         outermost = self.layers[-1] == "accelerate"
         derivatives = 0
         for layer in self.layers:

@@ -72,6 +72,8 @@ def excuse(case, actual, expected, accelerated):
     # XLA simplifies some products with NaN, depending on what it sees at once.
     if not difference(case, actual, case.run(lambda f, **_: f, jit=False)):
         return "passed by agreeing with JAX without jit"
+    if not difference(case, *(case.run(f, simplifies=False) for f in (accelerated, jax.jit))):
+        return "passed without XLA's algebraic simplifier"
     # Unoptimised code fuses a multiply and an add in only some copies of one expression.
     usual = dataclasses.replace(case, optimised=True)
     if not case.optimised and not difference(case, usual.run(accelerated), usual.run(jax.jit)):

@@ -53,6 +53,17 @@ REDUCTIONS = {
 }
 
 
+def test_rows_that_are_returned_beside_their_maximum():
+    def function(x, ids):
+        rows = jnp.tanh(jnp.sin(jnp.cos(x[ids])))
+        return rows, jax.ops.segment_max(rows, ids, NODES)
+
+    arguments = jnp.ones((NODES, WIDTH)), jnp.arange(EDGES) % NODES
+    assert "an extreme or a variance" in " ".join(
+        repr(js.explain(js.accelerate(function, budget=BUDGET), *arguments)).split()
+    )
+
+
 @pytest.mark.parametrize("where", ["inside", "outside"])
 @pytest.mark.parametrize("name", REDUCTIONS)
 def test_gradients(name, where):

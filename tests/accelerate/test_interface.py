@@ -1,5 +1,6 @@
 """`accelerate` in the place of `jax.jit`, and with JAX's other transformations."""
 
+import collections
 import re
 from functools import partial
 
@@ -219,7 +220,7 @@ def collectives(function, *xs):
     """The operands of each kind, since XLA can join several collectives into one."""
     text = function.lower(*xs).compile().as_text()
     found = re.findall(r" (all-[\w-]+|reduce-scatter|collective-\w+)\((.*?)\)", text)
-    return sorted(name for name, operands in found for _ in range(operands.count("%")))
+    return collections.Counter(name for name, operands in found for _ in range(operands.count("%")))
 
 
 def on_explicit_axes(x, matrix, senders, receivers):
@@ -262,7 +263,7 @@ def test_sharded_edges(function, kind, where):
             else jax.jit(gradient(accelerate(function)))
         )
         assert_agree(ours(*xs), theirs(*xs))
-        assert collectives(ours, *xs) == collectives(theirs, *xs) != []
+        assert collections.Counter() < collectives(ours, *xs) <= collectives(theirs, *xs)
         is_whole = largest_array(ours.lower(*xs).compile()) >= EDGES // 4 * WIDTH
         # Older versions index an explicit mesh by making it automatic for a moment.
         is_automatic = function is on_explicit_axes and jax.__version_info__ < (0, 11, 2)

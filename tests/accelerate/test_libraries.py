@@ -278,6 +278,23 @@ def test_flax_training_step():
     check_training(loss, jax.jit(Network().init)(jax.random.key(0), *batch[:3]), *batch)
 
 
+def test_flax_modules_as_arguments():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    senders, receivers = edge_list()
+
+    def step(model, x):
+        def loss(model):
+            return (jax.ops.segment_sum(model(x[senders]), receivers, NODES) ** 2).mean()
+
+        return nnx.grad(loss)(model), model
+
+    def results(wrap):
+        layers = nnx.BatchNorm(WIDTH, rngs=nnx.Rngs(0)), nnx.Linear(WIDTH, WIDTH, rngs=nnx.Rngs(0))
+        return jax.tree.leaves(wrap(step)(nnx.Sequential(*layers), normal(NODES, WIDTH)))
+
+    assert_agree(results(accelerate), results(jax.jit), 1e-3)
+
+
 @pytest.mark.exhaustive
 def test_equinox_training_step():
     eqx, optax = pytest.importorskip("equinox"), pytest.importorskip("optax")
