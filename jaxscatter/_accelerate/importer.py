@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxscatter import _jaxprs
-from jaxscatter._accelerate import axes, builtins, sparse
+from jaxscatter._accelerate import axes, builtins, casts, sparse
 from jaxscatter._dtypes import arithmetic_dtype, exact_quotient, is_inexact, widen
 from jaxscatter._jaxprs import Atom, aval_of
 from jaxscatter._layout import Layout
@@ -34,7 +34,7 @@ def imported(jaxpr: Jaxpr, opens: Callable[[JaxprEqn], bool]) -> tuple[Jaxpr, di
       opens: which calls to inline.
     """
     jaxpr, called = _jaxprs.expanded(jaxpr, lambda x: _jaxprs.called(x) if opens(x) else None)
-    jaxpr = _jaxprs.without_dead_code(jaxpr)
+    jaxpr = _jaxprs.without_dead_code(casts.with_wide_sums(jaxpr))
     alone = _best_left_alone(jaxpr)
 
     def expansion(equation: JaxprEqn) -> Any:

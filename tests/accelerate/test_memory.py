@@ -130,6 +130,15 @@ def test_jit_stores_the_rows():
     assert largest_array(jax.jit(layer).lower(*SHAPES).compile()) >= EDGES * WIDTH
 
 
+def test_the_gradient_of_a_lookup_in_a_cast_table_needs_no_narrow_table():
+    def loss(table, ids):
+        return (table.astype(jnp.bfloat16)[ids].astype("f4") ** 2).sum()
+
+    shapes = jax.ShapeDtypeStruct((EDGES, WIDTH), "f4"), jax.ShapeDtypeStruct((100,), "i4")
+    compiled = accelerate(jax.grad(loss)).lower(*shapes).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < EDGES
+
+
 def test_an_eager_vjp_keeps_no_rows():
     pull = jax.eval_shape(lambda *xs: jax.vjp(accelerate(layer), *xs)[1], *SHAPES)
     assert max(x.size for x in jax.tree.leaves(pull)) <= EDGES
