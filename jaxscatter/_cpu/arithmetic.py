@@ -220,31 +220,28 @@ class Arithmetic:
         return builder.trunc(rounded, self._integers(16))
 
     def _exp(self, x: ir.Value, dtype: np.dtype) -> ir.Value:
-        """`exp` as 2**n times a Taylor series. LLVM's would call libm."""
+        """`exp` as 2**(n - 1) times twice a Taylor series, since 2**n alone can overflow.
+
+        LLVM's would call libm. A result under twice the least normal number may become 0.
+        """
         builder, info = self.builder, np.finfo(dtype)
 
         def constant(value: float) -> ir.Value:
             return self._constant(value, x.type)
 
+        overflowing = constant(info.maxexp * math.log(2) + 0.1)
+        x = builder.select(builder.fcmp_ordered(">", x, overflowing), overflowing, x)
         # Adding this rounds to an integer, which lands biased in the lowest bits.
-        rounder = constant(1.5 * 2.0**info.nmant + info.maxexp - 1)
+        rounder = constant(1.5 * 2.0**info.nmant + info.maxexp - 2)
         biased = builder.fadd(builder.fmul(x, constant(1 / math.log(2))), rounder)
         n, rest = builder.fsub(biased, rounder), x
         for piece in (0.693359375, -2.1219444005469058e-4):  # log(2), with exact first products
             rest = builder.fsub(rest, builder.fmul(n, constant(piece)))
         degree = 7 if info.bits == 32 else 13
-        series = constant(1 / math.factorial(degree))
+        series = constant(2 / math.factorial(degree))
         for power in reversed(range(degree)):
-            series = builder.fadd(builder.fmul(series, rest), constant(1 / math.factorial(power)))
+            series = builder.fadd(builder.fmul(series, rest), constant(2 / math.factorial(power)))
         bits = builder.bitcast(biased, self._integers(info.bits))
-        # At the top of the range 2**n alone is too large, so half of it goes to the series.
-        grows = builder.fcmp_ordered(">", x, constant(0))
-        bits = builder.add(bits, builder.sext(grows, bits.type))
-        series = builder.select(grows, builder.fadd(series, series), series)
         scale = builder.bitcast(builder.shl(bits, self._constant(info.nmant, bits.type)), x.type)
         underflows = builder.fcmp_ordered("<", x, constant(info.minexp * math.log(2)))
-        overflows = builder.fcmp_ordered(">", x, constant(info.maxexp * math.log(2)))
-        limit = builder.select(grows, constant(math.inf), constant(0))
-        return builder.select(
-            builder.or_(underflows, overflows), limit, builder.fmul(series, scale)
-        )
+        return builder.select(underflows, constant(0), builder.fmul(series, scale))

@@ -55,11 +55,11 @@ def _spread(grouping: Grouping, data: jax.Array, ddof: float, *, root: bool) -> 
 
 @jax.custom_jvp
 def _shifted(x: jax.Array, peak: jax.Array) -> jax.Array:
-    """`x - peak`, where +inf less itself is 0 and -inf less itself is -inf."""
+    """`x - peak`, where +inf less itself is 0 and -inf less itself is -inf. NaN is a peak."""
     level = lax.select(peak < 0, peak, jnp.zeros_like(x))
     # Not by `x == peak`, which would make `accelerate` store `x` to keep its bits.
-    difference, total = x - peak, x + peak
-    return lax.select((difference != difference) & (total == total), level, difference)
+    difference = x - peak
+    return lax.select((difference != difference) & (peak == peak), level, difference)
 
 
 _shifted.defjvps(lambda tangent, *_: tangent, None)
