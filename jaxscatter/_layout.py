@@ -59,26 +59,26 @@ class Indexing:
     lenient: bool = False  # as JAX is: any duplicate may win, and a long sum is a plain one
     check: Check | None = None
 
-    def replace(self, **changes: Any) -> "Indexing":
+    def replace(self, **changes: Any) -> Indexing:
         return dataclasses.replace(self, **changes)
 
-    def unchecked(self) -> "Indexing":
+    def unchecked(self) -> Indexing:
         """For the steps of a call whose indices are checked elsewhere."""
         return self.replace(check=None)
 
-    def resolved(self, *, unique: bool = False) -> "Indexing":
+    def resolved(self, *, unique: bool = False) -> Indexing:
         """For indices of our own making, which are in range or meant to be dropped."""
         changes = {"mode": "drop", "wrap_negative": False, "unique": unique, "in_bounds": False}
         return self.without_promises().unchecked().replace(**changes)
 
-    def without_promises(self) -> "Indexing":
+    def without_promises(self) -> Indexing:
         return self.replace(unique=False, order="any", most_at_one_position=None)
 
-    def for_xla_to_partition(self) -> "Indexing":
+    def for_xla_to_partition(self) -> Indexing:
         """For steps that leave an explicit mesh to XLA, where no kernel can be insisted on."""
         return self.replace(implementation=None) if self.implementation == "native" else self
 
-    def batched(self) -> "Indexing":
+    def batched(self) -> Indexing:
         """For indices that a caller's `vmap` has given a batch."""
         return self.replace(check=self.check and dataclasses.replace(self.check, batched=True))
 
@@ -94,7 +94,7 @@ class Layout:
     indices: Shape
 
     @classmethod
-    def of(cls, indexing: Indexing, table: Shape, values: Shape, indices: Shape) -> "Layout":
+    def of(cls, indexing: Indexing, table: Shape, values: Shape, indices: Shape) -> Layout:
         return cls(indexing.outer, indexing.inner, table, values, indices[:-1])
 
     def middle(self, shape: Shape) -> Shape:
@@ -156,7 +156,7 @@ class Layout:
     def is_static(self) -> bool:
         return all(isinstance(size, int) for size in self.table + self.values)
 
-    def per_index(self) -> "Layout":
+    def per_index(self) -> Layout:
         """This layout with a single lane wherever all the table's lanes share their indices."""
         table, values = list(self.table), list(self.values)
         for axis in self.lanes:

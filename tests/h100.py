@@ -136,12 +136,11 @@ OURS = {
     "add, deterministic, bfloat16": (_scatter("add", **ORDERED), _rows(BF16), 45, 0, TENTH),
     "gradient of a gather, deterministic": (_lookup_gradient, _rows(), 45, 0, TENTH),
     "gather_reduce, deterministic": (_messages, _rows(), 45, 0, TENTH),
-    'add, 16 bins, "gpu"': (_scatter("add", **GPU), _rows(positions=16, row=()), 5, 0, 9),
-    'add, 256 bins, "gpu"': (_scatter("add", **GPU), _rows(positions=256, row=()), 6, 1, 1),
+    "add, 16 bins": (_scatter("add"), _rows(positions=16, row=()), 5, 0, 9),
+    "add, 256 bins": (_scatter("add"), _rows(positions=256, row=()), 6, 1, 1),
     'add, hot int32 rows, "gpu"': (_scatter("add", **GPU), _rows("i4"), 14, 12, 16),
-    'min, "gpu"': (_scatter("min", **GPU), _rows(), 11, 12, 70),
+    "min": (_scatter("min"), _rows(), 11, 12, 70),
     'max, bfloat16, "gpu"': (_scatter("max", **GPU), _rows(BF16), 12, 12, 80),
-    'argmax, "gpu"': (_segments("argmax", **GPU), _rows(), 11, 12, 120),
     'max and backward, "gpu"': (_with_backward(_segments("max", **GPU)), _rows(), 16, 12, 200),
 }
 # These show that the counts can tell: a minimum must swap, and the last must be large.

@@ -49,7 +49,7 @@ class _Form:
     columns: list[int]
 
     @classmethod
-    def of(cls, numbers: Any, table: Shape, values: Shape) -> "_Form | None":
+    def of(cls, numbers: Any, table: Shape, values: Shape) -> _Form | None:
         window, collapsed, indexed, table_batching, index_batching = numbers
         if not indexed or max(indexed) - min(indexed) >= len(indexed):
             return None

@@ -74,7 +74,7 @@ def caller_of(equation: JaxprEqn, opens: Callable[[JaxprEqn], bool]) -> Caller |
     if (
         name not in ("scan", "shard_map")
         or equation.effects
-        or getattr(params["jaxpr"], "consts", ())
+        or bool(getattr(params["jaxpr"], "consts", None))
     ):
         return None
     if not all(type(x) is ShapedArray and not x.sharding.mesh.manual_axes for x in avals):

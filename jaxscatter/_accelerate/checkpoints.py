@@ -66,7 +66,7 @@ def without_crossing_rows(
                 "jaxpr": _jaxprs.inlined(body, opens),
                 "prevent_cse": barriers,
             }
-            changed[equation] = [equation.replace(invars=inputs, params=params)]
+            changed[equation] = [equation.replace(invars=[*inputs], params=params)]
     return _jaxprs.without_dead_code(_with(jaxpr, changed))
 
 

@@ -73,8 +73,8 @@ def compared_rows(
                 rounded.add(x)
     compare(outputs)
     # Even within one stage, XLA may compute a row once to store it and once more to reduce it.
-    for row, own in copies.items():
-        are_rows = {x in chains.axis for x in own if chains.maker[x] in chains.links}
+    for row, stored in copies.items():
+        are_rows = {x in chains.axis for x in stored if chains.maker[x] in chains.links}
         found.update([row] if are_rows == {True, False} else [])
     return found
 

@@ -1,9 +1,7 @@
 """The lowering of a region: each stage that gains by it becomes an edge program."""
 
-import contextlib
-import contextvars
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -19,6 +17,7 @@ from jaxscatter._accelerate.stages import Schedule, Stage
 from jaxscatter._jaxprs import Atom, aval_of
 from jaxscatter._lowering import target
 from jaxscatter._lowering.backends import blocks
+from jaxscatter._lowering.logs import Log
 from jaxscatter._lowering.pipeline import register
 from jaxscatter._meshes import shard_count, splits
 from jaxscatter._primitives.definitions import gather_p, scatter_p
@@ -46,7 +45,7 @@ class Plan:
     declined: dict[Stage, str]
 
     @classmethod
-    def of(cls, jaxpr: Jaxpr, budget: int, obstacle: str | None) -> "Plan":
+    def of(cls, jaxpr: Jaxpr, budget: int, obstacle: str | None) -> Plan:
         jaxpr, _ = importer.imported(jaxpr, regions.is_opened_to_fuse)
         schedule = Schedule(Chains(jaxpr, jaxpr.outvars))
         steps, fused, declined = list(schedule), {}, {}
@@ -137,18 +136,7 @@ def _largest_avoidable_table(stage: Stage, chains: Chains) -> int:
     return max((bytes_of(x.outvars[0].aval) for x in fusible), default=0)
 
 
-_PLANS: contextvars.ContextVar[list[Plan] | None] = contextvars.ContextVar("", default=None)
-
-
-@contextlib.contextmanager
-def recorded() -> Iterator[list[Plan]]:
-    """Lists the plan of each region that is lowered meanwhile."""
-    plans: list[Plan] = []
-    token = _PLANS.set(plans)
-    try:
-        yield plans
-    finally:
-        _PLANS.reset(token)
+PLANS = Log[Plan]()
 
 
 def _lower(ctx: Any, *values: Any, jaxpr: Jaxpr, budget: int | None) -> Sequence[Any]:
@@ -164,8 +152,7 @@ def _lower(ctx: Any, *values: Any, jaxpr: Jaxpr, budget: int | None) -> Sequence
         else None
     )
     plan = Plan.of(jaxpr, budget, obstacle)
-    if (plans := _PLANS.get()) is not None:
-        plans.append(plan)
+    PLANS.add(plan)
 
     def as_written(*arrays: jax.Array) -> list[Any]:
         return jax.core.eval_jaxpr(jaxpr, (), *arrays)

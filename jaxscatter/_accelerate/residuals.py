@@ -66,7 +66,7 @@ class _Remaking:
     saves: list[Port]
 
     @classmethod
-    def of(cls, maker: Caller, needed_whole: set[Var], find_rows: RowFinder) -> "_Remaking | None":
+    def of(cls, maker: Caller, needed_whole: set[Var], find_rows: RowFinder) -> _Remaking | None:
         saved = [x for x in maker.parts_out if isinstance(x.inner, Var)]
         candidates = {x.outer: x.inner for x in saved if x.outer not in needed_whole}
         if not candidates:

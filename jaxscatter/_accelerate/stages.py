@@ -177,7 +177,7 @@ class Schedule:
 
 def _breaks_between_lookups(chains: Chains) -> set[Var]:
     depths: dict[Var, int] = {}
-    breaks = set()
+    breaks: set[Var] = set()
     for equation in (x for x in chains.equations if x in chains.links):
         depth = max((depths.get(x, 0) for x in variables(equation.invars)), default=0)
         depth += equation.primitive is gather_p

@@ -34,7 +34,7 @@ def _reader_name(which: int) -> str:
 def emit(kernel: Kernel) -> str:
     module = ir.Module()
 
-    def define(method: Callable[["_Operation"], ir.Value | None], name: str = "") -> ir.Value:
+    def define(method: Callable[[_Operation], ir.Value | None], name: str = "") -> ir.Value:
         operation = _Operation(module, name or method.__name__, kernel)
         result = method(operation)
         operation.builder.ret(WORD(0) if result is None else result)

@@ -242,7 +242,7 @@ class Plan:
     tile_bytes: int = 0
     report: int = 0
 
-    def with_report(self) -> "Plan":
+    def with_report(self) -> Plan:
         """Adds a last result, which is not 0 if any index was out of range."""
         report = Buffer(RESULT - len(self.results), np.dtype(np.int64), ())
         return dataclasses.replace(self, results=[*self.results, report], report=report.source)

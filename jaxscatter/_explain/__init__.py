@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from jaxscatter._explain.explanation import Explanation
 
 
-def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Explanation":
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Shows what `function(*args, **kwargs)` does with its indices.
 
     With few indices it draws which update goes where, and marks collisions, winners and dropped

@@ -50,7 +50,7 @@ class _Tier:
     bands: list[_Band]
     columns: Sequence[int | None]
 
-    def flipped(self) -> "_Tier":
+    def flipped(self) -> _Tier:
         return _Tier(self.bands[::-1], self.columns)
 
 

@@ -36,7 +36,7 @@ class Distribution:
     by_load: dict[range, int]
 
     @classmethod
-    def of(cls, end: End) -> "Distribution":
+    def of(cls, end: End) -> Distribution:
         lanes, length = len(end.positions), math.prod(end.sizes)
         places = (end.positions + np.arange(lanes)[:, None] * length)[end.positions >= 0]
         if lanes * length <= 4 * places.size:  # counting beats sorting, unless the table is vast

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxscatter._accelerate.fusion import recorded
+from jaxscatter._accelerate.fusion import PLANS
 from jaxscatter._explain import chart, diagram, fusion, selection, svg, text, wording
 from jaxscatter._explain.distribution import Distribution
 from jaxscatter._explain.routes import Route
@@ -28,7 +28,7 @@ class Explanation:
     title: str
 
     @classmethod
-    def of(cls, function: Callable[..., Any], args: Any, kwargs: Any) -> "Explanation":
+    def of(cls, function: Callable[..., Any], args: Any, kwargs: Any) -> Explanation:
         while isinstance(function, partial):
             args, kwargs = (*function.args, *args), function.keywords | kwargs
             function = function.func
@@ -36,7 +36,7 @@ class Explanation:
         name = wording.printable(str(getattr(function, "__name__", type(function).__name__)))
         program, remarks = _trace(function, args, kwargs)
 
-        with recorded() as plans:
+        with PLANS.recorded() as plans:
             choices = program.choices()
         if plans:
             return cls([], remarks + fusion.report(plans), [], f"{name} under accelerate")

@@ -42,7 +42,7 @@ class Pass:
     source: Shape = ()
 
     @classmethod
-    def of(cls, equation: JaxprEqn, inputs: Sequence[jax.Array], result: jax.Array) -> "Pass":
+    def of(cls, equation: JaxprEqn, inputs: Sequence[jax.Array], result: jax.Array) -> Pass:
         primitive, params = equation.primitive, equation.params
         if primitive is not edge_p:
             values, indexing = result if primitive is gather_p else inputs[1], params["indexing"]
@@ -75,12 +75,12 @@ class Program:
     inputs: tuple[Sequence[Any], Sequence[Any]]
 
     @classmethod
-    def trace(cls, function: Callable[..., Any], *arrays: Any) -> "Program":
+    def trace(cls, function: Callable[..., Any], *arrays: Any) -> Program:
         closed = jax.make_jaxpr(function)(*arrays)
         return cls(closed.jaxpr, (closed.consts, arrays))
 
     @classmethod
-    def with_traced_indices(cls, function: Callable[..., Any], args: Any, kwargs: Any) -> "Program":
+    def with_traced_indices(cls, function: Callable[..., Any], args: Any, kwargs: Any) -> Program:
         """Traces the arguments that could be indices, which strict mode then cannot refuse."""
         leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_holds_integers)
         places = [place for place, leaf in enumerate(leaves) if _holds_integers(leaf)]
@@ -94,7 +94,7 @@ class Program:
 
     def choices(self) -> list[target.Choice]:
         """Lowers the call without compiling it."""
-        with target.recorded() as choices:
+        with target.CHOICES.recorded() as choices:
             jax.jit(lambda inputs: _evaluate(self.jaxpr, *inputs)).lower(self.inputs)
         return choices
 

@@ -6,7 +6,7 @@ A pass rewrites the call as simpler calls, each of which starts again at the top
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +65,7 @@ class Site:
         ctx = self.ctx.replace(avals_in=[origin.aval for origin in found])
         return Site(ctx, [origin.value for origin in found]).lower(on_origins)
 
-    def with_shared_indices(self, number: int, indexing: Indexing) -> "Site":
+    def with_shared_indices(self, number: int, indexing: Indexing) -> Site:
         """With one index for all the lanes that the caller broadcast that argument along."""
         aval = self.avals[number]
         is_static = all(isinstance(size, int) for size in aval.shape)
@@ -91,11 +91,8 @@ class Site:
         return Site(self.ctx.replace(avals_in=avals), values)
 
 
-Call = TypeVar("Call")
-
-
 @dataclasses.dataclass(frozen=True)
-class Backend(Generic[Call]):
+class Backend[Call]:
     """`why_not` gives the reason for which it declines a call, or `None` if it accepts."""
 
     lower: Callable[[Site, Call], Any]
@@ -103,7 +100,7 @@ class Backend(Generic[Call]):
 
 
 @dataclasses.dataclass(frozen=True)
-class Pipeline(Generic[Call]):
+class Pipeline[Call]:
     """`describe` takes a `Site` and the primitive's parameters. It may simplify the site."""
 
     describe: Callable[..., tuple[Site, Call]]

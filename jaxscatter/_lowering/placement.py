@@ -36,7 +36,7 @@ class Placement:
         sides: tuple[Side, ...],
         arguments: Sequence[ShapedArray],
         result: tuple[Side, ShapedArray],
-    ) -> "Placement | None":
+    ) -> Placement | None:
         """How the call is split, if it is on an explicit mesh.
 
         XLA cannot refine symbolic shapes inside `shard_map`, so those calls are left to it.
@@ -55,7 +55,7 @@ class Placement:
         sides: tuple[Side, ...],
         arguments: Sequence[ShapedArray],
         result: tuple[Side, ShapedArray],
-    ) -> "Placement":
+    ) -> Placement:
         """Follows the result, and then the arguments in order, wherever those conflict."""
         mesh = result[1].sharding.mesh
         typed = [result, *zip(sides, arguments, strict=False)]

@@ -109,7 +109,7 @@ class Scatter:
     def touches_little(self) -> bool:
         return touches_little(self.layout, self.indexing)
 
-    def replace(self, **changes: object) -> "Scatter":
+    def replace(self, **changes: object) -> Scatter:
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
     def bind(self, table: jax.Array, updates: jax.Array, indices: jax.Array) -> jax.Array:

@@ -15,6 +15,7 @@ from jax.interpreters import mlir
 from jaxscatter._cpu import abi
 from jaxscatter._dtypes import kind
 from jaxscatter._layout import Indexing, Layout
+from jaxscatter._lowering.logs import Log
 from jaxscatter._lowering.preferences import OLD_XLA, Preference
 
 _WITH_FLOAT64 = frozenset(("cpu", "cuda", "rocm", "gpu"))
@@ -34,6 +35,7 @@ class Target:
       exported: whether it is for an artifact, which may yet be called on sharded arrays.
       loses_tables: whether XLA may drop a table's old values when it splits a scatter, as old
         versions do on a mesh of several axes if the arguments' shardings conflict.
+      on_one_gpu: whether the program is compiled for a single NVIDIA device.
       in_shards: whether it is split over an explicit mesh. Each shard then gets its own target.
       plain_graph: whether it should become few operations and no control flow, however slow.
     """
@@ -45,6 +47,7 @@ class Target:
     devices: int = 1
     exported: bool = False
     loses_tables: bool = False
+    on_one_gpu: bool = False
     in_shards: bool = False
     plain_graph: bool = False
 
@@ -54,19 +57,8 @@ class Target:
 
 
 Choice = tuple[str, Layout, Target]
-_CHOICES: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar("", default=None)
+CHOICES = Log[Choice]()  # the name, layout and target of each primitive that is lowered
 _MAY_RAISE = contextvars.ContextVar("", default=True)
-
-
-@contextlib.contextmanager
-def recorded() -> Iterator[list[Choice]]:
-    """Lists the name, layout and target of each primitive that is lowered meanwhile."""
-    choices: list[Choice] = []
-    token = _CHOICES.set(choices)
-    try:
-        yield choices
-    finally:
-        _CHOICES.reset(token)
 
 
 @contextlib.contextmanager
@@ -90,8 +82,7 @@ def choose(
     chosen = _choose(ctx, indexing, prefer)
     if chosen.native and (reason := why_not()):
         chosen = Target(False, True, reason)
-    if (choices := _CHOICES.get()) is not None:
-        choices.append((ctx.primitive.name, layout, chosen))
+    CHOICES.add((ctx.primitive.name, layout, chosen))
     return chosen
 
 
@@ -137,7 +128,8 @@ def _choose(ctx: Any, indexing: Indexing, prefer: Callable[[], Preference]) -> T
     count, mesh = devices(ctx.module_context), ctx.avals_out[0].sharding.mesh
     loses_tables = OLD_XLA and count >= 4 and count not in mesh.shape.values()
     exported = ctx.module_context.lowering_parameters.for_export
-    machine = _has_float64(ctx.module_context), count, exported, loses_tables
+    on_one_gpu = tuple(ctx.module_context.platforms) == ("cuda",) and count == 1 and not exported
+    machine = _has_float64(ctx.module_context), count, exported, loses_tables, on_one_gpu
     if indexing.implementation in ("xla", "gpu"):
         return Target(
             False, False, f'implementation="{indexing.implementation}" asks for it', *machine

@@ -72,7 +72,7 @@ class Segments:
         indices_are_sorted: bool = False,
         *,
         mode: SegmentMode = None,
-    ) -> "Segments":
+    ) -> Segments:
         """Sorts ids. Data stays in the order of the ids.
 
         Args:
@@ -97,7 +97,7 @@ class Segments:
         return cls(jnp.asarray(ids), length, order, sorted_ids)
 
     @classmethod
-    def from_offsets(cls, offsets: Input, total: int | None = None) -> "Segments":
+    def from_offsets(cls, offsets: Input, total: int | None = None) -> Segments:
         """Segment `s` holds the entries from `offsets[s]` up to `offsets[s + 1]`, as in CSR.
 
         Args:
@@ -117,7 +117,7 @@ class Segments:
         return cls._spanning(name, "offsets", offsets, total)
 
     @classmethod
-    def from_lengths(cls, lengths: Input, total: int | None = None) -> "Segments":
+    def from_lengths(cls, lengths: Input, total: int | None = None) -> Segments:
         """Segment `s` holds the next `lengths[s]` entries. See `from_offsets` for `total`."""
         name = "Segments.from_lengths"
         lengths = _as_list(name, "lengths", lengths)
@@ -132,7 +132,7 @@ class Segments:
     @classmethod
     def _spanning(
         cls, name: str, argument: str, offsets: Array, total: Any, steps: jax.Array | None = None
-    ) -> "Segments":
+    ) -> Segments:
         end = None if is_traced(offsets) else int(np.asarray(offsets)[-1])
         if total is None and end is None:
             raise ValueError(

@@ -80,7 +80,7 @@ class _Moments(NamedTuple):
     centred: Sequence[Argument]
 
     @classmethod
-    def of(cls, grouping: Grouping, data: jax.Array, counts: jax.Array) -> "_Moments":
+    def of(cls, grouping: Grouping, data: jax.Array, counts: jax.Array) -> _Moments:
         dtype = counts.dtype
         constant: Argument = (DIRECT, lax.stop_gradient(data))
 

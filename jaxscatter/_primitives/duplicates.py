@@ -184,7 +184,7 @@ class Runs:
     coordinates: jax.Array
 
     @classmethod
-    def of(cls, indices: jax.Array, layout: Layout, indexing: Indexing) -> "Runs":
+    def of(cls, indices: jax.Array, layout: Layout, indexing: Indexing) -> Runs:
         axis = layout.outer
         coordinates, _ = resolve(indices, layout.sizes, indexing)
         shape = layout.with_middle(layout.indices, layout.middle(layout.values))
@@ -199,7 +199,7 @@ class Runs:
             keys, order = lax.cond(ascend(indices.ravel(), *layout.sizes), kept, sort, keys, order)
         return cls(layout, indexing.resolved(unique=True), order, jnp.stack(keys, -1))
 
-    def with_sorted(self, coordinates: jax.Array) -> "Runs":
+    def with_sorted(self, coordinates: jax.Array) -> Runs:
         """The runs of other values, whose positions are together already."""
         order = lax.broadcasted_iota(self.order.dtype, coordinates.shape[:-1], self.layout.outer)
         order = jnp.where(coordinates[..., 0] >= 0, order, -1)  # or XLA stores it as a constant

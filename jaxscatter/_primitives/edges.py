@@ -112,12 +112,12 @@ class Edges:
     coordinates: tuple[jax.Array, ...]
 
     @classmethod
-    def of_program(cls, program: Program, operands: Sequence[jax.Array]) -> "Edges":
+    def of_program(cls, program: Program, operands: Sequence[jax.Array]) -> Edges:
         """Those of an elementwise program."""
         return cls(program, tuple(program.stored_indices(operands)))
 
     @classmethod
-    def of(cls, indices: jax.Array, layout: Layout, indexing: Indexing) -> "Edges":
+    def of(cls, indices: jax.Array, layout: Layout, indexing: Indexing) -> Edges:
         grid, unset = (
             Grid(layout.values, layout.outer, layout.inner),
             Body.trace(lambda *rows: rows, ()),
@@ -126,13 +126,13 @@ class Edges:
             indices, layout.sizes, indexing
         )
 
-    def also(self, indices: jax.Array, sizes: Shape, indexing: Indexing) -> "Edges":
+    def also(self, indices: jax.Array, sizes: Shape, indexing: Indexing) -> Edges:
         """With one more index."""
         index = Index(sizes, indexing.replace(outer=0, inner=0))
         program = self.program.replace(indices=(*self.program.indices, index))
         return Edges(program, (*self.coordinates, indices))
 
-    def unchecked(self) -> "Edges":
+    def unchecked(self) -> Edges:
         return Edges(self.program.with_indexing(check=None), self.coordinates)
 
     @property

@@ -50,7 +50,7 @@ class Guard:
     indexing: Indexing
 
     @classmethod
-    def of(cls, indices: jax.Array, layout: Layout, indexing: Indexing) -> "Guard":
+    def of(cls, indices: jax.Array, layout: Layout, indexing: Indexing) -> Guard:
         return cls([indices], (layout.sizes,), layout.values, indexing)
 
     def result(self, side: Side, x: jax.Array, mark: np.ndarray | None = None) -> jax.Array:

@@ -26,7 +26,7 @@ class Body:
         self.jaxpr = _jaxprs.without_dead_code(jaxpr)
 
     @classmethod
-    def trace(cls, function: Callable[..., Sequence[Any]], rows: Sequence[Any]) -> "Body":
+    def trace(cls, function: Callable[..., Sequence[Any]], rows: Sequence[Any]) -> Body:
         """`rows` give the shape and dtype of each argument."""
         with jax.sharding.use_abstract_mesh(_NO_MESH):
             closed = jax.make_jaxpr(function)(*(ShapedArray(x.shape, x.dtype) for x in rows))
@@ -47,7 +47,7 @@ class Body:
         return jax.core.eval_jaxpr(self.jaxpr, (), *rows)
 
     @cached_property
-    def flat(self) -> "Body":
+    def flat(self) -> Body:
         """Without calls, and so without custom derivatives."""
         return Body(_jaxprs.inlined(self.jaxpr, _jaxprs.is_any_call))
 
@@ -65,10 +65,10 @@ class Body:
             known.update(zip(equation.outvars, results, strict=True))
         return [jax.numpy.asarray(read(atom)) for atom in jaxpr.outvars]
 
-    def returning(self, outputs: Sequence[int]) -> "Body":
+    def returning(self, outputs: Sequence[int]) -> Body:
         return Body(self.jaxpr.replace(outvars=[self.jaxpr.outvars[n] for n in outputs]))
 
-    def taking(self, inputs: Sequence[int]) -> "Body":
+    def taking(self, inputs: Sequence[int]) -> Body:
         """Without the other inputs, which must be unused."""
         return Body(self.jaxpr.replace(invars=[self.jaxpr.invars[n] for n in inputs]))
 

@@ -17,15 +17,13 @@ for each write. An index may be computed from direct reads, and from reads throu
 import dataclasses
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from jaxscatter._layout import Indexing, Layout, Shape
 from jaxscatter._program.body import Body
 from jaxscatter._reductions import Reduction
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +95,7 @@ class Write:
     counts_start: bool = True
     among: int | None = None
 
-    def replace(self, **changes: Any) -> "Write":
+    def replace(self, **changes: Any) -> Write:
         return dataclasses.replace(self, **changes)
 
 
@@ -120,10 +118,10 @@ class Program:
     elementwise: bool = False
     budget: int | None = None
 
-    def replace(self, **changes: Any) -> "Program":
+    def replace(self, **changes: Any) -> Program:
         return dataclasses.replace(self, **changes)
 
-    def with_indexing(self, **changes: Any) -> "Program":
+    def with_indexing(self, **changes: Any) -> Program:
         each = (Index(x.sizes, x.indexing.replace(**changes)) for x in self.indices)
         return self.replace(indices=tuple(each))
 
@@ -154,7 +152,7 @@ class Program:
         """One for each operand."""
         return [*self.reads, *(write for write in self.writes if write.onto)]
 
-    def starts(self, operands: Sequence[T]) -> list[T | None]:
+    def starts[T](self, operands: Sequence[T]) -> list[T | None]:
         """For each write."""
         rest = iter(operands[len(self.reads) :])
         return [next(rest) if write.onto else None for write in self.writes]
@@ -163,7 +161,7 @@ class Program:
     def written_rows(self) -> list[Any]:
         return self.body.outputs[len(self.indices) :]
 
-    def stored_indices(self, operands: Sequence[T]) -> list[T]:
+    def stored_indices[T](self, operands: Sequence[T]) -> list[T]:
         """The operands that are the indices of an elementwise program."""
         places: list[Any] = [self.body.passed_through(n) for n in range(len(self.indices))]
         return [operands[place] for place in places]
@@ -195,7 +193,7 @@ class Program:
     def _lengths(self) -> Shape:
         return (*self.grid.shape, *(size for index in self.indices for size in index.sizes))
 
-    def only(self, writes: Sequence[int]) -> tuple["Program", list[int]]:
+    def only(self, writes: Sequence[int]) -> tuple[Program, list[int]]:
         """The program for some of the writes, and the numbers of the operands that it needs."""
         count = len(self.indices)
         needed = set(range(count)) if self.elementwise else {self.writes[n].index for n in writes}

@@ -128,7 +128,7 @@ class Groups:
             squares += jnp.where(own == 0, variance * freedom, 0.0)
         return starts.deviation(own, squares, freedom).astype(float_dtype(self.out.dtype))
 
-    def with_out_as_entries(self) -> "Groups":
+    def with_out_as_entries(self) -> Groups:
         """Each slot gets its value in `out` as one more entry."""
         if self.out is None:
             return self

@@ -103,7 +103,7 @@ class Index:
     keywords: Mapping[str, Any]
     guard: Guard | None = None
 
-    def squeezed(self, shape: Shape) -> "Index":
+    def squeezed(self, shape: Shape) -> Index:
         """Drops the axes along which `positions` broadcasts to data of this shape."""
         sizes = zip(self.spans, self.positions.shape, strict=True)
         shared = [lane for lane, size in sizes if lane != self.axis and size == 1]

@@ -13,7 +13,7 @@ Examples:
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, Unpack
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -51,18 +51,17 @@ _SCATTER: _Reductions = {None: "update", "add": "add", "multiply": "mul"}
 _INDEX_REDUCE: _Reductions = {"prod": "mul", "mean": "mean", "amax": "max", "amin": "min"}
 _SCATTER_REDUCE: _Reductions = {"sum": "add", **_INDEX_REDUCE, "max": "max", "min": "min"}
 _NUMPY_NAMES = {"axis": "dim", "x": "input", "a": "input", "x1": "input"}
-_P = ParamSpec("_P")
 
 
 class _Keywords(Options, total=False):
     out: None
 
 
-def _with_numpy_names(function: Callable[_P, jax.Array]) -> Callable[_P, jax.Array]:
+def _with_numpy_names[**P](function: Callable[P, jax.Array]) -> Callable[P, jax.Array]:
     """PyTorch's argument parser takes these for every function, though no signature shows them."""
 
     @functools.wraps(function)
-    def renaming(*arguments: _P.args, **keywords: _P.kwargs) -> jax.Array:
+    def renaming(*arguments: P.args, **keywords: P.kwargs) -> jax.Array:
         for alias, own in _NUMPY_NAMES.items():
             if alias in keywords:
                 if own in keywords:

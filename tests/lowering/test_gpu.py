@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from functools import partial
 from unittest import mock
 
@@ -110,6 +111,32 @@ class PropertyTest(parameterized.TestCase):
         x, ids = random.choice(np.array(values, dtype), (90, 5)), random.integers(-1, 40, 90)
         actual = getattr(js, f"segment_{name}")(x, ids, 40, implementation="gpu")
         assert_close(actual, reference.segments(name, x, ids, 40))
+
+
+class DefaultTest(parameterized.TestCase):
+    @parameterized.parameters(
+        ("sum", (), 16, True),
+        ("sum", (), 256, True),
+        ("min", (128,), 100_000, True),
+        ("sum", (), 5000, False),
+        ("max", (128,), 100_000, False),
+    )
+    @pytest.mark.sample(None)
+    def test_only_measured_wins_are_defaults(self, name, row, length, is_default):
+        shapes = jax.ShapeDtypeStruct((1 << 20, *row), "f4"), jax.ShapeDtypeStruct((1 << 20,), "i4")
+
+        def operations(platform, implementation):
+            call = partial(
+                getattr(js, f"segment_{name}"), num_segments=length, implementation=implementation
+            )
+            return sorted(
+                re.findall(r"stablehlo\.\w+", lowered_text(call, *shapes, platform=platform))
+            )
+
+        self.assertEqual(
+            operations("cuda", None), operations("cuda", "gpu" if is_default else "xla")
+        )
+        self.assertEqual(operations("tpu", None), operations("tpu", "xla"))
 
 
 class DeterministicTest(parameterized.TestCase):

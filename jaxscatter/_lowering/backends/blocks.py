@@ -140,7 +140,7 @@ class _Result:
     compensated: bool = False
 
     @classmethod
-    def of(cls, program: Program, number: int, target: Target) -> "_Result":
+    def of(cls, program: Program, number: int, target: Target) -> _Result:
         write, reduction = program.writes[number], program.writes[number].reduction
         if program.spans(write, write.shape):
             return cls(write, write.dtype, program.grid.outer + write.axis)

@@ -1,8 +1,8 @@
 """Scatters that spare a GPU's atomics: what `implementation="gpu"` adds to "xla".
 
 An atomic operation queues behind the others at its address, and becomes a compare-and-swap loop
-where the hardware lacks it. These only change speed, so each becomes a default only once it has
-been measured to win.
+where the hardware lacks it. These only change speed, so each is a default only where it has been
+measured to win.
 """
 
 import math
@@ -21,7 +21,7 @@ from jaxscatter._primitives.definitions import full, gather, scatter
 from jaxscatter._primitives.edges import run
 from jaxscatter._primitives.ties import matches
 from jaxscatter._program import Program
-from jaxscatter._reductions import ADD
+from jaxscatter._reductions import ADD, MIN
 
 FEW_BINS = 32  # comparing each update with this many costs about as much as one atomic
 COPIED_BYTES = 16 << 20  # a third of an H100's L2 cache, where its atomics are resolved
@@ -29,6 +29,29 @@ MOST_COPIES = 64
 UPDATES_FOR_EACH_ENTRY = 4  # of a copy, below which filling and merging it would dominate
 SAMPLES = 64  # finds a row with 5% of the updates 96 times in 100
 NARROWEST_HOT_ROW = 16  # for comparing its index with the samples to be a small part of the work
+_FEWEST_MEASURED, _MOST_BINS = 1 << 20, 256  # the values and bins of the cases that were timed
+
+
+def by_default(call: Scatter) -> Rewrite | None:
+    """Asks for these algorithms in a call that has left the choice open."""
+    layout, indexing = call.layout, call.indexing
+    is_open = indexing.implementation is None and not indexing.deterministic
+    if not (is_open and call.target.on_one_gpu and call.dtype == np.float32 and layout.is_static):
+        return None
+    if math.prod(layout.values) < _FEWEST_MEASURED or not call.may_collide:
+        return None
+    is_histogram = (
+        call.reduction is ADD and layout.row == 1 and math.prod(layout.table) <= _MOST_BINS
+    )
+    is_dense = (
+        layout.row >= NARROWEST_HOT_ROW
+        and layout.updates >= UPDATES_FOR_EACH_ENTRY * layout.positions
+    )
+    return _asked_for if is_histogram or (call.reduction is MIN and is_dense) else None
+
+
+def _asked_for(call: Scatter, *arrays: jax.Array) -> jax.Array:
+    return call.replace(indexing=call.indexing.replace(implementation="gpu")).bind(*arrays)
 
 
 def choose(call: Scatter) -> Rewrite | None:
@@ -50,8 +73,10 @@ def choose(call: Scatter) -> Rewrite | None:
     return _hot_rows_apart if many and row >= NARROWEST_HOT_ROW and not call.is_long_sum else None
 
 
-def tallies_only_winners(call: Scatter) -> bool:
-    return call.indexing.implementation == "gpu" and call.reduction.merge is not None
+def tallies_only_winners(program: Program) -> bool:
+    leader, *tallies = program.writes
+    is_asked_for = program.elementwise and program.indices[0].indexing.implementation == "gpu"
+    return is_asked_for and leader.index is not None and all(x.reduction is ADD for x in tallies)
 
 
 def _plain(indexing: Indexing) -> Indexing:

@@ -57,7 +57,14 @@ def _fit_for_partitioning(call: Scatter) -> Rewrite | None:
 
 
 _OVERWRITES = (_last_wins,)
-_REDUCTIONS = (_mergeable, _fixed_order, gpu.choose, _short_sums, _fit_for_partitioning)
+_REDUCTIONS = (
+    gpu.by_default,
+    _mergeable,
+    _fixed_order,
+    gpu.choose,
+    _short_sums,
+    _fit_for_partitioning,
+)
 
 
 def choose(call: Scatter) -> Rewrite | None:

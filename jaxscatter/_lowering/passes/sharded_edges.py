@@ -28,7 +28,7 @@ class Split:
     @classmethod
     def if_split(
         cls, program: Program, operands: Sequence[Any], results: Sequence[Any]
-    ) -> "Split | None":
+    ) -> Split | None:
         """Follows the results, and then the operands in order, wherever those conflict."""
         mesh, grid = results[0].sharding.mesh, program.grid
         if program.is_empty or not program.is_static or shard_count(mesh, mesh.explicit_axes) == 1:

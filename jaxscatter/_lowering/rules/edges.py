@@ -94,7 +94,7 @@ def _winners_apart(site: Site, call: _Edges) -> Rewrite | None:
         return None
     if call.split and call.split.is_by_lanes:
         return None
-    if call.scatter and gpu.tallies_only_winners(call.scatter):
+    if gpu.tallies_only_winners(program):
         return Rewrite(partial(gpu.tallies_of_winners, program))
     return Rewrite(partial(ties.winners_apart, program), call.split is not None)
 

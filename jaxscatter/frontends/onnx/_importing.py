@@ -49,7 +49,7 @@ OPERATORS = {
 }
 
 
-def import_node(node: "onnx.NodeProto", opset: int) -> Callable[..., jax.Array]:
+def import_node(node: onnx.NodeProto, opset: int) -> Callable[..., jax.Array]:
     """A JAX function of the node's inputs, which can be jitted, batched and differentiated.
 
     An index out of range is treated as with `mode="strict"`.

@@ -33,7 +33,7 @@ class ReplacedPlugin(PrimitiveLeafPlugin):
         sizes: list[Any] = [size for result in eqn.params["results"] for size in result.shape]
         for size in sizes:
             # jax2onnx cannot broadcast to a length that no array has yet.
-            if jax.export.is_symbolic_dim(size) and not ctx.get_symbolic_dim_origin(size):
+            if not isinstance(size, int) and not ctx.get_symbolic_dim_origin(size):
                 _convert(ctx, jax.make_jaxpr(partial(jax.lax.iota, np.int32, size))(), [])
         traced = eqn.params["expansion"](graph.constant(inputs[-1]) if inputs else None)
         for var, value in zip(eqn.outvars, _convert(ctx, traced, inputs), strict=True):

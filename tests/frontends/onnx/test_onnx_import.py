@@ -127,7 +127,7 @@ def test_tensor_scatter(mode, axis, starts):
 
 def test_tensor_scatter_moves_whole_rows():
     cache, update = jnp.zeros((2, 3, 8, 16)), jnp.ones((2, 3, 1, 16))
-    with target.recorded() as choices:
+    with target.CHOICES.recorded() as choices:
         jax.jit(imported("TensorScatter", 24)).lower(cache, update, jnp.zeros(2, int))
     assert {layout.indices[-1] for _, layout, _ in choices} == {1}
 
