@@ -59,7 +59,9 @@ class StageProgram:
             *(source for _, source in self._reads.values()),
             *((x, None) for x in starts),
         ]
-        body = Body.trace(self._body, [self._row(*rows) for rows in self._reads])
+        body = Body.trace(
+            self._body, [self._passed(read, *rows) for rows, (read, _) in self._reads.items()]
+        )
         indices = tuple(index for _, index in self._indices)
         reads = tuple(read for read, _ in self._reads.values())
         self.program = Program(Grid((stage.edges,)), indices, reads, body, writes, budget=budget)
@@ -106,8 +108,15 @@ class StageProgram:
         ]
         return ShapedArray(shape, aval_of(x).dtype)
 
+    def _passed(self, access: Read | Write, x: Atom, axis: int | None) -> ShapedArray:
+        """A row outside the body. XLA can copy a whole operand to give it an axis of size 1."""
+        row = self._row(x, axis)
+        if access.index is not None or axis is None or row.shape[axis] > 1:
+            return row
+        return row.update(shape=row.shape[:axis] + row.shape[axis + 1 :])
+
     def _shape(self, access: Read | Write, x: Atom, axis: int | None) -> Shape:
-        row = self._row(x, axis).shape
+        row = self._passed(access, x, axis).shape
         if access.index is not None:
             return row
         return (1, *row) if axis is None else (*row[:axis], self.stage.edges, *row[axis:])
@@ -128,7 +137,8 @@ class StageProgram:
         return Write(self._shape(Read(), x, axis), aval.dtype, reduction, axis=axis or 0)
 
     def _body(self, *inputs: jax.Array) -> list[Any]:
-        known: dict[Rows, Any] = dict(zip(self._reads, inputs, strict=True))
+        pairs = zip(self._reads, inputs, strict=True)
+        known = {rows: jax.lax.reshape(x, self._row(*rows).shape) for rows, x in pairs}
 
         def read(rows: Rows) -> Any:
             return known[rows] if isinstance(rows[0], Var) else value_of(rows[0])
@@ -144,18 +154,13 @@ class StageProgram:
                 )
             known.update(zip(outputs, jax.tree.leaves(results), strict=True))
 
-        def written(x: Var) -> Rows:
-            equation = self.chains.maker[x]
-            return (
-                self._rows_of(equation)[0][1]
-                if self._is_write(equation)
-                else (x, self.chains.axis.get(x))
-            )
+        def written(x: Var) -> Any:
+            equation, rows = self.chains.maker[x], (x, self.chains.axis.get(x))
+            if self._is_write(equation):
+                return read(self._rows_of(equation)[0][1])
+            return jax.lax.reshape(read(rows), self._passed(Read(), *rows).shape)
 
-        return [
-            *(read(rows) for rows, _ in self._indices),
-            *(read(written(x)) for x in self.stage.results),
-        ]
+        return [*(read(rows) for rows, _ in self._indices), *map(written, self.stage.results)]
 
 
 def _typed(aval: Any, x: jax.Array) -> jax.Array:

@@ -7,6 +7,7 @@ Program k has the seed `seed + k`, so `--seed N --programs 1` repeats one, on th
 
 import argparse
 import collections
+import contextlib
 import dataclasses
 import faulthandler
 import functools
@@ -78,6 +79,10 @@ def excuse(case, actual, expected, accelerated):
     usual = dataclasses.replace(case, optimised=True)
     if not case.optimised and not difference(case, usual.run(accelerated), usual.run(jax.jit)):
         return "passed with XLA's default options"
+    # In a loop, jax 0.10.2 loses a custom derivative at second order. Without jit it unrolls loops.
+    with jax.disable_jit(), contextlib.suppress(ValueError):  # it cannot unroll an empty one
+        if not difference(case, actual, case.run(lambda f, **_: f, jit=False)):
+            return "passed by agreeing with JAX's unrolled loops"
     return None
 
 
