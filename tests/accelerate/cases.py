@@ -147,6 +147,16 @@ class Case:
         )
         return dataclasses.replace(self, program=program, arguments=[*map(widen, self.arguments)])
 
+    def saturated(self):
+        """The same case with its int64 arrays clipped to the range of int32."""
+
+        def clip(x):
+            return x.clip(1 - 2**31, 2**31 - 1) if np.ndim(x) and x.dtype == np.int64 else x
+
+        constants = {name: clip(x) for name, x in self.program.constants.items()}
+        program = dataclasses.replace(self.program, constants=constants)
+        return dataclasses.replace(self, program=program, arguments=[*map(clip, self.arguments)])
+
     def __str__(self):
         names = [i.name for i in self.program.arguments]
         lines = [f"{self.transformation} with {self.keywords}", self.program.text]

@@ -79,6 +79,11 @@ def excuse(case, actual, expected, accelerated):
     usual = dataclasses.replace(case, optimised=True)
     if not case.optimised and not difference(case, usual.run(accelerated), usual.run(jax.jit)):
         return "passed with XLA's default options"
+    # `jnp.take` cuts an index to 32 bits before it checks the range, though its gradient does not.
+    if jax.config.jax_enable_x64 and "jnp.take(" in case.program.text:
+        near = case.saturated()
+        if not difference(case, near.run(accelerated), near.run(jax.jit)):
+            return "passed with indices that fit in 32 bits"
     # In a loop, jax 0.10.2 loses a custom derivative at second order. Without jit it unrolls loops.
     with jax.disable_jit(), contextlib.suppress(ValueError):  # it cannot unroll an empty one
         if not difference(case, actual, case.run(lambda f, **_: f, jit=False)):

@@ -152,3 +152,10 @@ def test_a_mesh_that_only_some_results_are_on():
     arguments = placed(mesh, X), placed(mesh, SENDERS, "x")
     assert loops(accelerate(function), *arguments) == 1
     assert_agree(accelerate(function)(*arguments), function(X, SENDERS))
+
+
+def test_an_index_past_32_bits_is_out_of_range():
+    with jax.enable_x64():
+        far = np.array([1, 2**32 + 1, 1 - 2**32])
+        taken = accelerate(lambda x, i: jnp.take(x, i))(np.array([5.0, 7.0]), far)
+    np.testing.assert_array_equal(taken, [7, np.nan, np.nan])
