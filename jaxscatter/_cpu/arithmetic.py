@@ -1,7 +1,7 @@
 """Translates a jaxpr on scalars into LLVM instructions on vectors.
 
 Reductions and bodies are thereby written once, in JAX. `operations` says which bodies it takes.
-Floats narrower than 32 bits are held as their bits and can only be converted. A complex vector
+Floats narrower than 32 bits are held as their bits and computed in float32. A complex vector
 interleaves real and imaginary parts.
 """
 
@@ -11,10 +11,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Literal, jaxprs_in_params
 from llvmlite import ir
 
-from jaxscatter._dtypes import is_narrow_float, kind
+from jaxscatter._cpu import elementary
+from jaxscatter._dtypes import arithmetic_dtype, is_narrow_float, kind
 from jaxscatter._jaxprs import is_any_call
 
 _FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}
@@ -22,7 +24,9 @@ WORD = ir.IntType(64)
 POINTER = ir.PointerType()
 INT32 = ir.IntType(32)
 _FLOAT32 = np.dtype(np.float32)
-_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "gt": ">"}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "gt": ">", "le": "<=", "ge": ">="}
+_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil"}
+_MOVES = ("convert_element_type", "bitcast_convert_type", "select_n")
 _ARITHMETIC = {"add": "add", "add_any": "add", "sub": "sub", "mul": "mul"}
 
 
@@ -48,10 +52,18 @@ class Arithmetic:
     def load(self, address: ir.Value, dtype: np.dtype, repeats: bool) -> ir.Value:
         stored = Arithmetic(self.builder, 1 if repeats else self.lanes).type_of(dtype)
         value = self.builder.load(address, typ=stored, align=1)
-        return self._shuffle(value, list(range(stored.count)) * self.lanes) if repeats else value
+        return self.shuffle(value, list(range(stored.count)) * self.lanes) if repeats else value
 
     def zeros(self, dtype: np.dtype) -> ir.Value:
         return self._constant(0, self.type_of(dtype))
+
+    def constant(self, value: np.ndarray) -> ir.Value:
+        """Keeps every bit of a real number."""
+        bits = self._constant(value.view(f"u{value.itemsize}"), self._integers(8 * value.itemsize))
+        return self.builder.bitcast(bits, self.type_of(value.dtype))
+
+    def multiply_add(self, x: ir.Value, y: ir.Value, total: ir.Value, dtype: np.dtype) -> ir.Value:
+        return self._intrinsic("fmuladd", dtype, x, y, total)
 
     def add(self, x: ir.Value, y: ir.Value, dtype: np.dtype) -> ir.Value:
         return self._apply("add", dtype, dtype, [x, y])
@@ -60,7 +72,7 @@ class Arithmetic:
         """The sum of the lanes, by halves."""
         while x.type.count > self.type_of(dtype).count // self.lanes:
             picks, half = list(range(x.type.count)), x.type.count // 2
-            x = self.add(self._shuffle(x, picks[:half]), self._shuffle(x, picks[half:]), dtype)
+            x = self.add(self.shuffle(x, picks[:half]), self.shuffle(x, picks[half:]), dtype)
         return x
 
     def evaluate(self, jaxpr: Any, arguments: Sequence[ir.Value]) -> list[ir.Value]:
@@ -82,12 +94,85 @@ class Arithmetic:
             elif is_any_call(equation):
                 (called,) = jaxprs_in_params(equation.params)
                 outputs = self.evaluate(called, [*map(read, equation.invars)])
+            elif equation.primitive is lax.while_p:
+                outputs = [self._while([*map(read, equation.invars)], **equation.params)]
             else:
-                dtypes = equation.invars[0].aval.dtype, equation.outvars[0].aval.dtype
-                inputs = [*map(read, equation.invars)]
-                outputs = [self._apply(equation.primitive.name, *dtypes, inputs)]
+                dtypes = [x.aval.dtype for x in equation.invars]
+                result, inputs = equation.outvars[0].aval.dtype, [*map(read, equation.invars)]
+                outputs = [
+                    self.apply(equation.primitive.name, dtypes, result, inputs, equation.params)
+                ]
             known.update(zip(equation.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
+
+    def apply(
+        self,
+        name: str,
+        dtypes: Sequence[np.dtype],
+        result: np.dtype,
+        x: Sequence[ir.Value],
+        params: Any = None,
+    ) -> ir.Value:
+        """The primitive with this name, on operands `x` of these `dtypes`."""
+        if name not in _MOVES and any(map(is_narrow_float, dtypes)):
+            wide = list(map(arithmetic_dtype, dtypes))
+            x = list(map(self.convert, x, dtypes, wide))
+            found = self.apply(name, wide, arithmetic_dtype(result), x, params)
+            return self.convert(found, arithmetic_dtype(result), result)
+        if elementary.definition(name, dtypes[0]):
+            return self.evaluate(elementary.traced(name, tuple(dtypes), params.get("y")), x)[0]
+        if name == "round":
+            to_even = params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
+            return self._intrinsic("roundeven" if to_even else "round", result, *x)
+        return self._apply(name, dtypes[0], result, list(x))
+
+    def _while(
+        self, x: list[ir.Value], *, cond_jaxpr: Any, body_jaxpr: Any, **counts: Any
+    ) -> ir.Value:
+        """A loop that carries one number. It runs until every lane is done."""
+        builder, before, split = self.builder, self.builder.block, counts["cond_nconsts"]
+        test, turn, after = (builder.append_basic_block() for _ in range(3))
+        builder.branch(test)
+        builder.position_at_end(test)
+        state = builder.phi(x[-1].type)
+        state.add_incoming(x[-1], before)
+        (goes_on,) = self.evaluate(cond_jaxpr.jaxpr, [*x[:split], state])
+        goes_on = builder.trunc(goes_on, self._integers(1))
+        mask = builder.bitcast(goes_on, ir.IntType(self.lanes))
+        builder.cbranch(builder.icmp_unsigned("!=", mask, mask.type(0)), turn, after)
+        builder.position_at_end(turn)
+        (new,) = self.evaluate(body_jaxpr.jaxpr, [*x[split:-1], state])
+        state.add_incoming(builder.select(goes_on, new, state), builder.block)
+        builder.branch(test)
+        builder.position_at_end(after)
+        return state
+
+    def _intrinsic(self, name: str, dtype: np.dtype, *x: ir.Value) -> ir.Value:
+        name = f"llvm.{name}.v{self.lanes}f{8 * dtype.itemsize}"
+        return self.builder.call(declare(self.builder.module, name, list(x), x[0].type), x)
+
+    def _divide(self, name: str, dtype: np.dtype, x: ir.Value, y: ir.Value) -> ir.Value:
+        """Of integers. Where the processor would trap, it gives XLA's results."""
+        builder, signed = self.builder, dtype.kind == "i"
+        zero, one, minus_one = (self._constant(n, x.type) for n in (0, 1, -1))
+        by_zero = traps = builder.icmp_signed("==", y, zero)
+        if signed:
+            least = builder.icmp_signed("==", x, self._constant(np.iinfo(dtype).min, x.type))
+            traps = builder.or_(traps, builder.and_(least, builder.icmp_signed("==", y, minus_one)))
+        found = getattr(builder, "us"[signed] + name)(x, builder.select(traps, one, y))
+        return builder.select(by_zero, minus_one if name == "div" else x, found)
+
+    def _truncate(self, x: ir.Value, target: np.dtype) -> ir.Value:
+        """A float as an integer. It saturates, and NaN becomes 0."""
+        builder, vector, limits = self.builder, self.type_of(target), np.iinfo(target)
+        found = (builder.fptosi if target.kind == "i" else builder.fptoui)(x, vector)
+        for relation, bound, value in (
+            ("<=", limits.min, limits.min),
+            (">=", limits.max + 1, limits.max),
+        ):
+            is_past = builder.fcmp_ordered(relation, x, self._constant(bound, x.type))
+            found = builder.select(is_past, self._constant(value, vector), found)
+        return builder.select(builder.fcmp_unordered("!=", x, x), self.zeros(target), found)
 
     def _apply(self, name: str, dtype: np.dtype, result: np.dtype, x: list[ir.Value]) -> ir.Value:
         builder, inexact = self.builder, kind(dtype) in ("float", "complex")
@@ -97,6 +182,8 @@ class Arithmetic:
             return getattr(builder, "f" * inexact + _ARITHMETIC[name])(*x)
         if name in _COMPARISONS:
             return builder.zext(self._compare(_COMPARISONS[name], dtype, *x), self._integers(8))
+        if name in _INTRINSICS and inexact:
+            return self._intrinsic(_INTRINSICS[name], dtype, *x)
         match name:
             case "convert_element_type":
                 return self.convert(x[0], dtype, result)
@@ -107,12 +194,19 @@ class Arithmetic:
             case "select_n":
                 which = builder.trunc(x[0], self._integers(1))
                 if kind(result) == "complex":
-                    which = self._shuffle(which, [part // 2 for part in range(2 * self.lanes)])
+                    which = self.shuffle(which, [part // 2 for part in range(2 * self.lanes)])
                 choice = builder.select(which, x[2], x[1])
                 choice.set_metadata("unpredictable", builder.module.add_metadata([]))
                 return choice
             case "div" if kind(dtype) == "float":
                 return builder.fdiv(*x)
+            case "div" | "rem":
+                return self._divide(name, dtype, *x)
+            case "abs":
+                is_negative = self._compare("<", dtype, x[0], self.zeros(dtype))
+                return builder.select(is_negative, builder.neg(x[0]), x[0])
+            case "not":
+                return builder.xor(x[0], self._constant(1 if dtype.kind == "b" else -1, x[0].type))
             case "and" | "or":
                 return getattr(builder, f"{name}_")(*x)
             case "xor":
@@ -142,7 +236,7 @@ class Arithmetic:
         is_integer = isinstance(vector.element, ir.IntType)
         return ir.Constant(vector, [int(value) if is_integer else float(value)] * vector.count)
 
-    def _shuffle(self, x: ir.Value, picks: list[int], y: ir.Value | None = None) -> ir.Value:
+    def shuffle(self, x: ir.Value, picks: list[int], y: ir.Value | None = None) -> ir.Value:
         mask = ir.Constant(ir.VectorType(INT32, len(picks)), picks)
         return self.builder.shuffle_vector(x, x if y is None else y, mask)
 
@@ -173,14 +267,14 @@ class Arithmetic:
 
     def _complex_product(self, x: ir.Value, y: ir.Value) -> ir.Value:
         builder, parts = self.builder, range(2 * self.lanes)
-        by_real = builder.fmul(x, self._shuffle(y, [part & ~1 for part in parts]))
-        swapped = self._shuffle(x, [part ^ 1 for part in parts])
-        by_imag = builder.fmul(swapped, self._shuffle(y, [part | 1 for part in parts]))
+        by_real = builder.fmul(x, self.shuffle(y, [part & ~1 for part in parts]))
+        swapped = self.shuffle(x, [part ^ 1 for part in parts])
+        by_imag = builder.fmul(swapped, self.shuffle(y, [part | 1 for part in parts]))
         picks = [part + part % 2 * len(parts) for part in parts]
-        return self._shuffle(builder.fsub(by_real, by_imag), picks, builder.fadd(by_real, by_imag))
+        return self.shuffle(builder.fsub(by_real, by_imag), picks, builder.fadd(by_real, by_imag))
 
     def convert(self, x: ir.Value, source: np.dtype, target: np.dtype) -> ir.Value:
-        """Converts within one kind of dtype, or a count to a float."""
+        """Converts between real dtypes, or between complex ones."""
         builder, vector = self.builder, self.type_of(target)
         halves = ir.VectorType(ir.HalfType(), self.lanes)
         if source == target:
@@ -198,9 +292,13 @@ class Arithmetic:
             if target == jnp.bfloat16:
                 return self._round_to_bfloat16(x)
             return builder.bitcast(builder.fptrunc(x, halves), vector)
-        if (source.kind, target.kind) == ("i", "f"):
-            return builder.sitofp(x, vector)
-        if kind(source) != "integer":
+        if target.kind == "b":
+            return builder.zext(self._compare("!=", source, x, self.zeros(source)), vector)
+        if source.kind in "biu" and target.kind == "f":
+            return (builder.sitofp if source.kind == "i" else builder.uitofp)(x, vector)
+        if source.kind == "f" and target.kind in "iu":
+            return self._truncate(x, target)
+        if source.kind in "fc":
             return (builder.fpext if target.itemsize > source.itemsize else builder.fptrunc)(
                 x, vector
             )

@@ -9,7 +9,7 @@ pieces of equal width.
 from jaxscatter._cpu.abi import words
 
 SLAB_RANK = 5
-MOST_RESULTS = 4
+MOST_RESULTS = 32
 BATCH = 8  # single elements are visited this many at a time
 
 # `grain` tasks are claimed at a time. A worker's memory is `slab_bytes` and then `tile_bytes`.

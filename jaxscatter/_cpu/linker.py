@@ -7,8 +7,8 @@ kernel needs only LLVM, and a cached one only the loader.
 import ctypes
 import functools
 import importlib
-import importlib.resources
 import inspect
+import pathlib
 import re
 import struct
 import sys
@@ -40,7 +40,7 @@ llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
 
-def target_name(kernels: tuple[Kernel, ...]) -> str:
+def target_name(kernels: tuple[Kernel | str, ...]) -> str:
     """The FFI target that runs a plan whose nests use these kernels.
 
     JAX's persistent compilation cache finds targets by name, so the name is a hash of the code.
@@ -51,7 +51,7 @@ def target_name(kernels: tuple[Kernel, ...]) -> str:
 
 def register_handler(prefix: str, source: str) -> str:
     """The FFI target for LLVM IR that defines `HANDLER` and needs nothing else."""
-    key = cache.digest(_build_key(), source)
+    key = cache.digest(build_key(), source)
     with _lock:
         address = _load(cache.fetch(key, lambda: _compile([source], HANDLER)), HANDLER)
     return _as_target(f"{prefix}.{key}", address)
@@ -99,19 +99,22 @@ def _register(loops: tuple[tuple[str, int], ...]) -> str:
 
 @functools.cache
 def load_driver(function: str) -> int:
-    key = cache.digest(_build_key(), function)
+    key = cache.digest(build_key(), function)
     code = cache.fetch(key, lambda: _compile([_numba_ir("driver", function)], function))
     return _load(code, function)
 
 
 @functools.cache
-def load_kernel(kernel: Kernel) -> tuple[str, int]:
+def load_kernel(kernel: Kernel | str) -> tuple[str, int]:
+    """A string is a whole module, which needs none of Numba's loops."""
+    if isinstance(kernel, str):
+        return _load_source(kernel, ())
     return _load_source(codegen.emit(kernel), codegen.loop_names(kernel))
 
 
 @functools.cache
 def _load_source(source: str, loops: tuple[str, ...]) -> tuple[str, int]:
-    key = cache.digest(_build_key(), source)
+    key = cache.digest(build_key(), source)
 
     def build() -> bytes:
         return _compile([source, *(_numba_ir("loops", name) for name in loops)], codegen.ENTRY)
@@ -146,7 +149,7 @@ def _numba_ir(module: str, name: str) -> str:
         parsed.get_function(compiled.native_name).name = name
         return str(parsed).encode()
 
-    return cache.fetch(cache.digest(_build_key(), module, name), build).decode()
+    return cache.fetch(cache.digest(build_key(), module, name), build).decode()
 
 
 def _as_constants(value: Any) -> Any:
@@ -225,6 +228,11 @@ def _processor() -> tuple[str, str]:
     return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
 
+def accumulators() -> int:
+    """How many vectors of 16 float32 stay in registers, beside a matrix product's factors."""
+    return 12 if "+avx512f" in _processor()[1].split(",") else 6
+
+
 @functools.cache
 def _machine() -> llvm.TargetMachine:
     target = llvm.Target.from_triple(llvm.get_process_triple())
@@ -232,8 +240,7 @@ def _machine() -> llvm.TargetMachine:
 
 
 @functools.cache
-def _build_key() -> str:
+def build_key() -> str:
     """Names all that compiled code depends on: this package's source, LLVM and the processor."""
-    files = sorted(importlib.resources.files(__package__).iterdir(), key=lambda file: file.name)
-    sources = [file.read_text("utf-8") for file in files if file.name.endswith(".py")]
+    sources = [x.read_text("utf-8") for x in sorted(pathlib.Path(__file__).parent.rglob("*.py"))]
     return cache.digest(*sources, llvmlite.__version__, llvm.get_process_triple(), *_processor())

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxscatter._dtypes import is_narrow_float, kind
+from jaxscatter._cpu import elementary
+from jaxscatter._dtypes import arithmetic_dtype, is_narrow_float, kind
 
 _BITS = ("bool", "integer")
 _NUMBERS = ("integer", "float", "complex")
@@ -16,9 +17,11 @@ _ALL = (*_ORDERED, "complex")
 # has shifts and bit casts for our own steps, which stay within the ranges that those are right for.
 KINDS = {
     **dict.fromkeys(("add", "add_any", "sub", "mul", "neg"), _NUMBERS),
-    **dict.fromkeys(("eq", "ne", "lt", "gt", "min", "max"), _ORDERED),
-    **dict.fromkeys(("and", "or", "xor"), _BITS),
-    **dict.fromkeys(("div", "exp"), ("float",)),
+    **dict.fromkeys(("eq", "ne", "lt", "gt", "le", "ge", "min", "max"), _ORDERED),
+    **dict.fromkeys(("and", "or", "xor", "not"), _BITS),
+    **dict.fromkeys(("abs", "div"), ("integer", "float")),
+    **dict.fromkeys(("exp", "sqrt", "floor", "ceil", "round"), ("float",)),
+    "rem": ("integer",),
     **dict.fromkeys(("broadcast_in_dim", "stop_gradient", "select_n"), _ALL),
 }
 
@@ -42,6 +45,28 @@ def why_not(jaxpr: Any, conversions: Iterable[tuple[np.dtype, np.dtype]]) -> str
         if not _converts(source, target):
             return f"the kernels cannot convert {source} to {target} for arithmetic"
     return None
+
+
+def why_not_on_rows(equation: Any) -> str | None:
+    """For an element-wise equation in a tile, which holds no complex numbers."""
+    name, dtypes = equation.primitive.name, [x.aval.dtype for x in equation.invars]
+    if name == "select_n" and (len(dtypes) != 3 or dtypes[0].kind != "b"):
+        return "the kernels select only by a bool"
+    if name == "convert_element_type":
+        return None
+    if dtypes and kind(dtypes[-1]) in KINDS.get(name, ()):
+        same = name == "select_n" or len(set(dtypes)) == 1
+        if same and (equation.outvars[0].aval.dtype in (dtypes[-1], bool)):
+            return None
+    if dtypes and elementary.definition(name, arithmetic_dtype(dtypes[0])):
+        return None
+    return f"the kernels have no `{name}` for {dtypes[0] if dtypes else 'rows'}"
+
+
+def cost(name: str, dtype: np.dtype) -> int:
+    """About how many instructions an operation takes."""
+    is_long = name not in ("integer_pow", "square") and elementary.definition(name, dtype)
+    return 16 if is_long or name == "exp" else 1
 
 
 def _converts(source: np.dtype, target: np.dtype) -> bool:

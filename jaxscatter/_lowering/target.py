@@ -38,6 +38,7 @@ class Target:
       on_one_gpu: whether the program is compiled for a single NVIDIA device.
       in_shards: whether it is split over an explicit mesh. Each shard then gets its own target.
       plain_graph: whether it should become few operations and no control flow, however slow.
+      has_kernels: whether its parts can run on CPU kernels, though no single one runs it.
     """
 
     native: bool
@@ -50,6 +51,7 @@ class Target:
     on_one_gpu: bool = False
     in_shards: bool = False
     plain_graph: bool = False
+    has_kernels: bool = False
 
     @property
     def why_no_kernel(self) -> str | None:
@@ -96,8 +98,10 @@ def for_shards(ctx: Any, indexing: Indexing) -> Target:
 
 def without_kernel(ctx: Any, reason: str) -> Target:
     module = ctx.module_context
+    on_one_cpu = not _why_not_one_cpu(module)
+    machine = _has_float64(module), devices(module)
     return Target(
-        False, not _why_not_one_cpu(module), reason, _has_float64(module), devices(module)
+        False, on_one_cpu, reason, *machine, has_kernels=on_one_cpu and abi.is_compatible()
     )
 
 

@@ -82,7 +82,7 @@ def block_length(program: Program, operands: Sequence[Any]) -> int:
 def run(program: Program, target: Target, *operands: jax.Array) -> list[jax.Array]:
     grid, axis = program.grid, program.grid.outer
     length, block = grid.shape[axis], block_length(program, operands)
-    kept = [_Result.of(program, number, target) for number in range(len(program.writes))]
+    kept = [Result.of(program, number, target) for number in range(len(program.writes))]
     inner = program.with_indexing(order="any").replace(
         grid=dataclasses.replace(grid, shape=_resized(grid.shape, axis, block)),
         writes=tuple(x.in_block(block) for x in kept),
@@ -125,7 +125,7 @@ def _part(x: jax.Array, first: jax.Array, size: int, axis: int) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Result:
+class Result:
     """How the loop keeps one result.
 
     Attributes:
@@ -140,7 +140,7 @@ class _Result:
     compensated: bool = False
 
     @classmethod
-    def of(cls, program: Program, number: int, target: Target) -> _Result:
+    def of(cls, program: Program, number: int, target: Target) -> Result:
         write, reduction = program.writes[number], program.writes[number].reduction
         if program.spans(write, write.shape):
             return cls(write, write.dtype, program.grid.outer + write.axis)

@@ -8,7 +8,7 @@ import jax
 
 from jaxscatter._layout import Layout
 from jaxscatter._lowering import preferences, target
-from jaxscatter._lowering.backends import blocks, streaming
+from jaxscatter._lowering.backends import blocks, streaming, tiled
 from jaxscatter._lowering.passes import gpu, means, ordered, sharded_edges, strict
 from jaxscatter._lowering.pipeline import Backend, Pipeline, Rewrite, Site, register
 from jaxscatter._lowering.rules.guards import reported
@@ -140,6 +140,10 @@ PIPELINE = Pipeline(
     ),
     (
         Backend(_on_kernel, lambda _, call: call.target.why_no_kernel),
+        Backend(
+            lambda site, call: site.lower(partial(tiled.run, call.program, call.target)),
+            lambda site, call: tiled.why_not(call.program, call.target, site.avals),
+        ),
         Backend(
             lambda site, call: site.lower(partial(blocks.run, call.program, call.target)),
             lambda site, call: blocks.why_not(call.program, call.target, site.avals),

@@ -1,0 +1,203 @@
+"""Element-wise operations that no processor has, in terms of those that `arithmetic` emits.
+
+LLVM's own would call libm for one number at a time. These take single numbers, and are accurate to
+a few units in the last place over their whole range. Subnormal numbers count as 0, as in XLA.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+
+from jaxscatter._program import Body
+
+type Number = jax.Array
+
+
+def _polynomial(x: Number, coefficients: Sequence[float]) -> Number:
+    """The constant term comes first."""
+    return functools.reduce(
+        lambda total, next_: total * x + next_,
+        coefficients[-2::-1],
+        jnp.full_like(x, coefficients[-1]),
+    )
+
+
+def _terms(x: Number, single: int, double: int) -> range:
+    return range(single if x.dtype == np.float32 else double)
+
+
+def _bits(x: Number) -> Number:
+    return lax.bitcast_convert_type(x, f"i{x.dtype.itemsize}")
+
+
+def _with_sign_of(source: Number, magnitude: Number) -> Number:
+    return jnp.where(_bits(source) < 0, -magnitude, magnitude)
+
+
+def _expm1(x: Number) -> Number:
+    series = x * _polynomial(x, [1 / math.factorial(n + 1) for n in _terms(x, 8, 15)])
+    return jnp.where(abs(x) < 0.5, series, lax.exp(x) - 1)
+
+
+def _tanh(x: Number) -> Number:
+    grown = lax.expm1(jnp.where(abs(x) > 20, 40, 2 * abs(x)))
+    return _with_sign_of(x, grown / (grown + 2))
+
+
+def _log(x: Number) -> Number:
+    """Splits off a power of 2, and takes the rest by the series of artanh."""
+    info = np.finfo(x.dtype)
+    lowest = np.sqrt(0.5).astype(x.dtype).view(f"i{x.dtype.itemsize}")
+    exponent = (_bits(x) - lowest) >> info.nmant
+    rest = lax.bitcast_convert_type(_bits(x) - (exponent << info.nmant), x.dtype)
+    ratio = (rest - 1) / (rest + 1)
+    series = ratio * _polynomial(ratio * ratio, [2 / (2 * n + 1) for n in _terms(x, 5, 11)])
+    result = exponent.astype(np.int32).astype(x.dtype) * math.log(2) + series
+    result = jnp.where(x < np.inf, jnp.where(x < 0, np.nan, result), x)
+    return jnp.where(abs(x) < info.tiny, -np.inf, result)
+
+
+def _log1p(x: Number) -> Number:
+    """The quotient makes up for the rounding of the sum."""
+    total = 1 + x
+    return jnp.where((total == 1) | (x == np.inf), x, lax.log(total) * (x / (total - 1)))
+
+
+def _pow(x: Number, y: Number) -> Number:
+    """In float64, since the exponential magnifies the logarithm's error."""
+    base, power = x.astype(np.float64), y.astype(np.float64)
+    result = lax.exp(power * lax.log(abs(base))).astype(x.dtype)
+    is_whole = lax.floor(power) == power
+    result = jnp.where((abs(x) == 1) & is_whole, 1, result)
+    is_odd = is_whole & (lax.floor(power / 2) != power / 2)
+    result = jnp.where(is_odd, _with_sign_of(x, result), result)
+    result = jnp.where((x < 0) & (x > -np.inf) & ~is_whole, np.nan, result)
+    return jnp.where((power == 0) | (x == 1), 1, result)
+
+
+def _integer_pow(x: Number, y: int) -> Number:
+    if y < 0:
+        return 1 / _integer_pow(x, -y)
+    if y < 2:
+        return x if y else jnp.ones_like(x)
+    half = _integer_pow(x * x, y // 2)
+    return half * x if y % 2 else half
+
+
+def _pieces_of_a_turn() -> list[float]:
+    """Parts of 1 / 2π that are short enough for their products with a float32 to be exact."""
+    one, bits = 1 << 300, 29
+
+    def arccot(n: int) -> int:
+        return sum((-1) ** k * (one // n ** (2 * k + 1) // (2 * k + 1)) for k in range(70))
+
+    inverse = one * one // (32 * arccot(5) - 8 * arccot(239))  # Machin's formula
+    ends = range(bits, 8 * bits, bits)
+    return [math.ldexp((inverse << end) // one % (1 << bits), -end) for end in ends]
+
+
+def _nearest(x: Number) -> Number:
+    return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+
+
+def _sine(x: Number, half_turns_ahead: float) -> Number:
+    """Whole turns are dropped from each exact product, so a large angle loses nothing."""
+    products = [x.astype(np.float64) * piece for piece in _pieces_of_a_turn()]
+    half_turns = 2 * functools.reduce(lax.add, (p - _nearest(p) for p in products))
+    half_turns += half_turns_ahead
+    whole = _nearest(half_turns)
+    angle, half = ((half_turns - whole) * math.pi).astype(x.dtype), whole.astype(x.dtype) / 2
+    angle = jnp.where(lax.floor(half) == half, angle, -angle)
+    series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
+    return angle * _polynomial(angle * angle, series)
+
+
+def _erfc(x: Number) -> Number:
+    """Fits what is left once the Gaussian is divided out, which is smooth in `near`."""
+
+    def rest(near: np.ndarray) -> list[float]:
+        return [math.erfc(z) * math.exp(z * z) / t for t, z in zip(near, 2 / near - 2, strict=True)]
+
+    fit: Any = np.polynomial.Chebyshev.interpolate(rest, 10, [1 / 6, 1])
+    series = fit.convert(kind=np.polynomial.Polynomial, domain=[-0.5, 1.5]).coef.tolist()
+    near = 2 / (2 + abs(x))
+    tail = near * _polynomial(near - 0.5, series) * lax.exp(-x * x)
+    return jnp.where(x < 0, 2 - tail, tail)
+
+
+def _erf(x: Number) -> Number:
+    series = [
+        2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(9)
+    ]
+    far = _with_sign_of(x, 1 - lax.erfc(abs(x)))
+    return jnp.where(abs(x) < 0.75, x * _polynomial(x * x, series), far)
+
+
+def _float_rem(x: Number, y: Number) -> Number:
+    """Long division in float64, where 24 bits of the quotient at a time are exact."""
+    is_defined = (abs(x) < np.inf) & (abs(y) > 0)
+    divisor = jnp.where(is_defined, abs(y), np.inf).astype(np.float64)
+
+    def step(rest: Number) -> Number:
+        excess = jnp.maximum((_bits(rest) >> 52) - (_bits(divisor) >> 52) - 24, 0)
+        scaled = lax.bitcast_convert_type(_bits(divisor) + (excess << 52), np.float64)
+        return rest - lax.floor(rest / scaled) * scaled
+
+    start = jnp.where(is_defined, abs(x), np.nan).astype(np.float64)
+    rest = lax.while_loop(lambda rest: rest >= divisor, step, start)
+    return _with_sign_of(x, rest.astype(x.dtype))
+
+
+def _sign(x: Number) -> Number:
+    return jnp.where(x > 0, 1, jnp.where(x < 0, -jnp.ones_like(x), x))
+
+
+_ANY: dict[str, Callable[..., Number]] = {
+    "clamp": lambda low, x, high: lax.min(lax.max(low, x), high),
+    "integer_pow": _integer_pow,
+    "sign": _sign,
+    "square": lambda x: x * x,
+}
+_FLOAT: dict[str, Callable[..., Number]] = {
+    "exp2": lambda x: lax.exp(x * math.log(2)),
+    "expm1": _expm1,
+    "is_finite": lambda x: abs(x) < np.inf,
+    "log": _log,
+    "log1p": _log1p,
+    "logistic": lambda x: 1 / (1 + lax.exp(-x)),
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "rsqrt": lambda x: 1 / lax.sqrt(x),
+    "tanh": _tanh,
+}
+_FLOAT32: dict[str, Callable[..., Number]] = {
+    "cos": lambda x: _sine(x, 0.5),
+    "erf": _erf,
+    "erfc": _erfc,
+    "pow": _pow,
+    "rem": _float_rem,
+    "sin": lambda x: jnp.where(x == 0, x, _sine(x, 0)),
+    "tan": lambda x: lax.sin(x) / lax.cos(x),
+}
+
+
+def definition(name: str, dtype: np.dtype) -> Callable[..., Number] | None:
+    """Of the primitive with this name, if it has one for a first operand of this dtype."""
+    tables = (_ANY, "iuf"), (_FLOAT, "f"), (_FLOAT32, "f" * (dtype == np.float32))
+    return next((x[name] for x, kinds in tables if name in x and dtype.kind in kinds), None)
+
+
+@functools.cache
+def traced(name: str, dtypes: tuple[np.dtype, ...], power: int | None) -> Any:
+    """The jaxpr of a `definition`. `power` is the parameter of `integer_pow`."""
+    function: Any = definition(name, dtypes[0])
+    params = () if power is None else (power,)
+    with jax.enable_x64(True):
+        numbers = [ShapedArray((), dtype) for dtype in dtypes]
+        return Body.trace(lambda *xs: [function(*xs, *params)], numbers).jaxpr

@@ -1,0 +1,77 @@
+"""Moves rows between arrays, where an edge's elements are neighbours, and a tile's vectors."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from llvmlite import ir
+
+from jaxscatter._cpu.arithmetic import INT32, Arithmetic, declare
+from jaxscatter._cpu.tiles.emitter import LANES, Emitter, Word
+
+_SQUARE = 4  # every processor shuffles fastest within groups of four numbers
+_LINE = 64
+_PREFETCH_BYTES = 512  # on longer rows the hardware takes over
+
+
+def load(
+    emit: Emitter, starts: Sequence[ir.Value], width: int, dtype: np.dtype
+) -> Iterator[tuple[Word, ir.Value]]:
+    """Each column's number and vector. A lane has `width` elements from its start."""
+    math = emit.math
+    for first, count in emit.chunks(width, _SQUARE):
+        narrow = Arithmetic(emit.builder, count)
+        pieces = [narrow.load(emit.moved(x, first, dtype.itemsize), dtype, False) for x in starts]
+        if count == 1:
+            yield first, _joined(math, pieces)
+            continue
+        if count < _SQUARE:
+            pieces = [math.shuffle(x, [n % count for n in range(_SQUARE)]) for x in pieces]
+        squares = [_joined(math, pieces[n::_SQUARE]) for n in range(_SQUARE)]
+        for column, vector in enumerate(_transposed(math, squares)[:count]):
+            yield emit.sum([first], [1], column), vector
+
+
+def store(
+    emit: Emitter,
+    starts: Sequence[ir.Value],
+    width: int,
+    dtype: np.dtype,
+    column: Callable[[Word], ir.Value],
+) -> None:
+    """The reverse of `load`."""
+    for first, count in emit.chunks(width, _SQUARE):
+        columns = [column(emit.sum([first], [1], n)) for n in range(count)]
+        squares = _transposed(emit.math, (columns * _SQUARE)[:_SQUARE])
+        for lane, start in enumerate(starts):
+            picks = [lane - lane % _SQUARE + n for n in range(count)]
+            piece = emit.math.shuffle(squares[lane % _SQUARE], picks)
+            emit.builder.store(piece, emit.moved(start, first, dtype.itemsize), align=1)
+
+
+def prefetch(emit: Emitter, starts: Sequence[ir.Value], size: int) -> None:
+    """Asks for the first of `size` bytes from each start, so that their misses overlap."""
+    for start in starts:
+        for offset in range(0, min(size, _PREFETCH_BYTES), _LINE):
+            arguments = [emit.moved(start, offset), INT32(0), INT32(3), INT32(1)]
+            function = declare(emit.builder.module, "llvm.prefetch.p0", arguments, ir.VoidType())
+            emit.builder.call(function, arguments)
+
+
+def _joined(math: Arithmetic, pieces: Sequence[ir.Value]) -> ir.Value:
+    while len(pieces) > 1:
+        picks = list(range(2 * pieces[0].type.count))
+        pieces = [math.shuffle(x, picks, y) for x, y in zip(pieces[::2], pieces[1::2], strict=True)]
+    return pieces[0]
+
+
+def _transposed(math: Arithmetic, vectors: Sequence[ir.Value]) -> list[ir.Value]:
+    """Four vectors hold squares of four by four side by side. Transposes each of those."""
+
+    def mixed(x: ir.Value, y: ir.Value, *pattern: int) -> ir.Value:
+        return math.shuffle(x, [at + n for at in range(0, LANES, _SQUARE) for n in pattern], y)
+
+    halves = [
+        [mixed(x, y, n, LANES + n, n + 1, LANES + n + 1) for x, y in (vectors[:2], vectors[2:])]
+        for n in (0, 2)
+    ]
+    return [mixed(x, y, n, n + 1, LANES + n, LANES + n + 1) for x, y in halves for n in (0, 2)]
