@@ -12,14 +12,17 @@ import dataclasses
 import faulthandler
 import functools
 import gc
+import math
 import sys
 import time
 import traceback
 from random import Random
+from unittest import mock
 
 import jax
 
 import jaxscatter as js
+from jaxscatter._lowering.backends import tiled
 from tests.accelerate.builder import NARROW, Unsuitable
 from tests.accelerate.cases import draw_case, draw_layers, settings
 from tests.accelerate.compare import difference, rounding_error
@@ -94,7 +97,8 @@ def excuse(case, actual, expected, accelerated):
 def check(seed, accelerate, summary, show=False):
     random = Random(seed)
     x64 = random.random() < 0.12
-    with settings(x64):
+    # The programs are small, so most would never get a generated loop.
+    with settings(x64), mock.patch.object(tiled, "FEWEST_EDGES", 0 if seed % 4 else math.inf):
         case, expected = accepted_case(random, x64, summary)
         if show:
             print(f"seed {seed}, {x64=}\n{case}\n", flush=True)

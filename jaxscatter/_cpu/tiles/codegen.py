@@ -161,7 +161,7 @@ class _Tile:
         """Loops over the contiguous runs of a row.
 
         Yields:
-          The row with an axis for the runs and one within them, a run's place, and each lane's start.
+          The row as a matrix of runs, the place of one, and where that starts for each lane.
         """
         emit, width = self.emit, math.prod(row.shape[array.axis :])
         edge = emit.sum([self.first], [array.whole], self.edge)

@@ -67,8 +67,8 @@ class Products:
 class Loop:
     """Runs `jaxpr` on a block of `edges`, of which a task takes `task_edges`. Both are whole tiles.
 
-    Its arguments are the number of the block's first edge, the operands, and the results that outlast
-    a block, which it updates in place.
+    Its arguments are the number of the block's first edge, the operands, and the results that
+    outlast a block, which it updates in place.
 
     Attributes:
       jaxpr: takes a row for each operand, and returns `positions` rows and then the results' rows.
