@@ -147,9 +147,9 @@ class Builder:
     def edge_shape(self):
         axes = self.pick(*[1] * 18, *[2] * 5, 0)
         if axes == 1:
-            return (self.pick(*[5, 7, 8, 11, 12, 13] * 3, 0, 1, 2, 3, 16, 17, 31, 37),)
+            return (self.pick(0, 1, 2, 3, 5, 7, 8, 11, 12, 13, *[16, 17, 20, 31, 32, 37] * 2),)
         if axes == 2:
-            return self.pick(2, 3, 5, min(self.nodes, 7)), self.pick(1, 2, 3, 4)
+            return self.pick(2, 3, 5, min(self.nodes, 7), 16, 19), self.pick(1, 2, 3, 4)
         return ()
 
     def row_shape(self):

@@ -98,7 +98,7 @@ def check(seed, accelerate, summary, show=False):
     random = Random(seed)
     x64 = random.random() < 0.12
     # The programs are small, so most would never get a generated loop.
-    with settings(x64), mock.patch.object(tiled, "FEWEST_EDGES", 0 if seed % 4 else math.inf):
+    with settings(x64), mock.patch.object(tiled, "FEWEST_EDGES", 16 if seed % 8 else math.inf):
         case, expected = accepted_case(random, x64, summary)
         if show:
             print(f"seed {seed}, {x64=}\n{case}\n", flush=True)

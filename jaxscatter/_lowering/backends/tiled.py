@@ -48,7 +48,7 @@ def why_not(program: Program, target: Target, operands: Sequence[Any]) -> str | 
         return "no CPU kernel can run here"
     if program.budget is None or program.elementwise or len(program.grid.shape) != 1:
         return "it is not a chain of rows"
-    if not program.is_static or program.is_empty or program.grid.edges < max(FEWEST_EDGES, LANES):
+    if not program.is_static or program.is_empty or program.grid.edges < FEWEST_EDGES:
         return f"it has fewer than {FEWEST_EDGES:,} edges"
     if any(x.indexing.implementation in ("xla", "gpu") for x in program.indices):
         return "an index asks for XLA"
@@ -130,7 +130,7 @@ class _Call:
     def task_edges(self, task_bytes: int) -> int:
         """It depends on shapes alone, and so do the bits of the sums that the tasks share."""
         assert self.program.budget is not None
-        tasks = min(_MOST_TASKS, max(1, self.program.budget // max(1, task_bytes)))
+        tasks = min(_MOST_TASKS, max(1, self.program.budget // max(1, 2 * task_bytes)))
         return -(-self.block // (LANES * tasks)) * LANES
 
     def product(self, number: int) -> Any:
