@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 
 Names = tuple[Any, ...]  # the mesh axes that split one axis of an array, slowest first
+NO_MESH = AbstractMesh((), ())
 
 
 def splits(aval: Any) -> tuple[Names, ...]:

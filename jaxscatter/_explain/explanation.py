@@ -14,6 +14,7 @@ from jaxscatter._explain import chart, diagram, fusion, selection, svg, text, wo
 from jaxscatter._explain.distribution import Distribution
 from jaxscatter._explain.routes import Route
 from jaxscatter._explain.tracing import Program
+from jaxscatter._lowering.backends import tiled
 from jaxscatter._lowering.target import Choice
 from jaxscatter._ops.values import is_traced
 
@@ -36,10 +37,12 @@ class Explanation:
         name = wording.printable(str(getattr(function, "__name__", type(function).__name__)))
         program, remarks = _trace(function, args, kwargs)
 
-        with PLANS.recorded() as plans:
+        with PLANS.recorded() as plans, tiled.OUTCOMES.recorded() as outcomes:
             choices = program.choices()
         if plans:
-            return cls([], remarks + fusion.report(plans), [], f"{name} under accelerate")
+            return cls(
+                [], remarks + fusion.report(plans, dict(outcomes)), [], f"{name} under accelerate"
+            )
 
         if selection.is_public(function):
             routes = program.inspect(partial(selection.of_public_call, function, args, kwargs))

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var
@@ -14,14 +14,14 @@ from jaxscatter._explain.wording import counted, printable
 from jaxscatter._jaxprs import aval_of, constant_p
 from jaxscatter._lowering.backends import blocks
 from jaxscatter._primitives.definitions import gather_p, scatter_p
-from jaxscatter._program.body import bytes_of
+from jaxscatter._program.body import Body, bytes_of
 
 _MOST_LINES = 6  # of source, for one stage
 
 
-def report(plans: Sequence[Plan]) -> list[str]:
+def report(plans: Sequence[Plan], outcomes: Mapping[Body, int | str]) -> list[str]:
     """A heading, a sentence for each fused stage, and one for each large array that is stored."""
-    fused = [_fused(plan, stage) for plan in plans for stage in plan.fused]
+    fused = [_fused(plan, stage, outcomes) for plan in plans for stage in plan.fused]
     stored = [sentence for plan in plans for sentence in _stored(plan)]
     budget = _bytes(plans[0].budget)
     heading = (
@@ -33,7 +33,7 @@ def report(plans: Sequence[Plan]) -> list[str]:
     return [heading, *fused, *stored, *closing]
 
 
-def _fused(plan: Plan, stage: Stage) -> str:
+def _fused(plan: Plan, stage: Stage, outcomes: Mapping[Body, int | str]) -> str:
     own = plan.fused[stage]
     program, whole = own.program, blocks.temporary_bytes(own.program, own.avals)
     reads = sum(read.index is not None for read in program.reads)
@@ -52,10 +52,12 @@ def _fused(plan: Plan, stage: Stage) -> str:
     lines = lines or [_line(stage.equations[-1])]
     listed = ", ".join(lines[:_MOST_LINES]) + " and more" * (len(lines) > _MOST_LINES)
     block = min(blocks.block_length(program, own.avals), stage.edges // shards(stage))
-    return (
-        f"Fused: {parts}, at {listed}. It takes {stage.edges:,} edges {block:,} at a time. "
-        f"All their rows would take {_bytes(whole)}."
-    )
+    outcome = outcomes.get(program.body, "it is split into shards")
+    if isinstance(outcome, int):
+        how = f"A generated loop takes its {stage.edges:,} edges {outcome:,} at a time"
+    else:
+        how = f"XLA takes its {stage.edges:,} edges {block:,} at a time, because {outcome}"
+    return f"Fused: {parts}, at {listed}. {how}. All their rows would take {_bytes(whole)}."
 
 
 def _stored(plan: Plan) -> Iterator[str]:

@@ -8,12 +8,9 @@ from typing import Any
 import jax
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, Var
-from jax.sharding import AbstractMesh
 
 from jaxscatter import _jaxprs
-from jaxscatter._meshes import bind
-
-_NO_MESH = AbstractMesh((), ())
+from jaxscatter._meshes import NO_MESH, bind
 
 
 class Body:
@@ -28,7 +25,7 @@ class Body:
     @classmethod
     def trace(cls, function: Callable[..., Sequence[Any]], rows: Sequence[Any]) -> Body:
         """`rows` give the shape and dtype of each argument."""
-        with jax.sharding.use_abstract_mesh(_NO_MESH):
+        with jax.sharding.use_abstract_mesh(NO_MESH):
             closed = jax.make_jaxpr(function)(*(ShapedArray(x.shape, x.dtype) for x in rows))
         if closed.consts:
             raise TypeError("The body of an edge program closes over an array. Make that a read.")

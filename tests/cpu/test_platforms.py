@@ -43,7 +43,7 @@ done:
 def without_f16c(monkeypatch):
     """Compiles for the first x86-64 processors, whose code runs on all the later ones."""
     monkeypatch.setattr(linker, "_processor", lambda: ("x86-64", ""))
-    for name in "_machine", "_build_key":
+    for name in "_machine", "build_key":
         monkeypatch.setattr(linker, name, functools.cache(getattr(linker, name).__wrapped__))
 
 

@@ -38,6 +38,15 @@ def test_a_fused_stage_has_its_lines():
     assert "runs 1 stage in blocks" in text and "4,096 edges" in text and "Stored" not in text
 
 
+@pytest.mark.cpu
+def test_it_says_what_runs_a_stage():
+    def sorting(x, ids):
+        return jax.ops.segment_sum(jnp.sort(x[ids] * ids[:, None].astype(x.dtype)), ids, 8)
+
+    assert "A generated loop takes its 4,096 edges" in explained(fusable)
+    assert "because the kernels have no `sort` for float32" in explained(sorting)
+
+
 def test_a_stored_array_has_its_line_and_the_reason():
     expected = (
         f"Stored: float32[4096, 16], 256 KiB, from {line_of(mixing, 'tanh')}, because `cumsum` at "

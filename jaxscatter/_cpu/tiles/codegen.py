@@ -14,7 +14,7 @@ from jaxscatter._cpu.arithmetic import INT32, POINTER, WORD
 from jaxscatter._cpu.codegen import ENTRY
 from jaxscatter._cpu.formats import BUFFER, SLAB
 from jaxscatter._cpu.tiles import folds, transfers
-from jaxscatter._cpu.tiles.emitter import LANES, Emitter, Place, Row, spread, strides, word
+from jaxscatter._cpu.tiles.emitter import LANES, LINE, Emitter, Place, Row, spread, strides, word
 from jaxscatter._cpu.tiles.loop import Direct, Loop, Products, Shared, Table
 from jaxscatter._cpu.tiles.steps import Steps
 from jaxscatter._dtypes import decode_fill
@@ -198,7 +198,7 @@ class _Tile:
                 builder.zext(builder.extract_element(safe, INT32(n)), WORD) for n in range(LANES)
             )
             starts = [emit.moved(start, word(x), position_step) for x in lanes]
-            if width * dtype.itemsize > 64:
+            if width * dtype.itemsize > LINE:
                 transfers.prefetch(emit, starts, width * dtype.itemsize)
             for column, vector in transfers.load(emit, starts, width, dtype):
                 if table.fill is not None:

@@ -13,7 +13,7 @@ from jaxscatter._cpu.arithmetic import POINTER, WORD, Arithmetic
 from jaxscatter._layout import Shape
 
 LANES = 16
-_LINE = 64
+LINE = 64
 _MOST_IN_REGISTERS = 4  # elements of a row, and turns of a loop that is unrolled
 _BYTE = ir.IntType(8)
 
@@ -108,7 +108,7 @@ class Emitter:
     def variable(self, type_: ir.Type, start: ir.Value | None = None) -> ir.Value:
         with self.builder.goto_entry_block():
             address = self.builder.alloca(type_)
-        address.type, address.align = POINTER, _LINE  # llvmlite would insist on its own type
+        address.type, address.align = POINTER, LINE  # llvmlite would insist on its own type
         if start is not None:
             self.builder.store(start, address)
         return address
@@ -156,7 +156,7 @@ class Emitter:
 
     def reserve(self, size: int) -> tuple[ir.Value, range]:
         """The lowest stretch of scratch memory that is free, so that the cache holds it."""
-        size, start = -(-size // _LINE) * _LINE, 0
+        size, start = -(-size // LINE) * LINE, 0
         for taken in sorted(self.in_use, key=lambda stretch: stretch.start):
             if taken.start < start + size:
                 start = max(start, taken.stop)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr
@@ -12,7 +13,7 @@ from jax.extend.core import Jaxpr
 from jaxscatter import _jaxprs
 from jaxscatter._cpu.tiles.emitter import LANES
 from jaxscatter._layout import Shape
-from jaxscatter._reductions import Reduction
+from jaxscatter._reductions import ADD, Reduction
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +111,24 @@ class Loop:
             return ShapedArray(self.shape(result, row.shape), row.dtype)
 
         return list(map(array, self.results, (atoms[0].aval for atoms in self.written)))
+
+    @property
+    def starts(self) -> dict[int, np.ndarray]:
+        """What each result that outlasts a block must hold at first."""
+        return {
+            number: (result.reduction if isinstance(result, Total) else ADD).identity(array.dtype)
+            for number, (result, array) in enumerate(zip(self.results, self.arrays, strict=True))
+            if not isinstance(result, Direct) or result.whole
+        }
+
+    def joined(self, number: int, array: jax.Array) -> jax.Array:
+        """A result, with the parts that its tasks and lanes hold put together."""
+        match self.results[number]:
+            case Total(reduction):
+                return reduction.join_all(array, [0, array.ndim - 1])
+            case Products():
+                return array.sum(0)
+        return array
 
     def shape(self, array: Direct, row: Shape) -> Shape:
         edges = self.length if array.whole else self.edges

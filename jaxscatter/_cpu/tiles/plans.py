@@ -30,9 +30,10 @@ class _Nest:
 
 def plan(loop: Loop) -> Plan:
     def build() -> bytes:
-        return json.dumps(codegen.emit(loop, linker.accumulators())).encode()
+        return json.dumps(codegen.emit(loop, accumulators)).encode()
 
-    key = cache.digest(linker.build_key(), repr(loop.structure))
+    accumulators = linker.accumulators()
+    key = cache.digest(linker.build_key(), repr((loop.structure, accumulators)))
     source, scratch_bytes = json.loads(cache.fetch(key, build))
     results = [Buffer(RESULT - n, x.dtype, x.shape) for n, x in enumerate(loop.arrays)]
     nest: Any = _Nest(source, [TILE, *range(1 + len(loop.operands)), *(x.source for x in results)])

@@ -6,10 +6,9 @@ import numpy as np
 from llvmlite import ir
 
 from jaxscatter._cpu.arithmetic import INT32, Arithmetic, declare
-from jaxscatter._cpu.tiles.emitter import LANES, Emitter, Word
+from jaxscatter._cpu.tiles.emitter import LANES, LINE, Emitter, Word
 
 _SQUARE = 4  # every processor shuffles fastest within groups of four numbers
-_LINE = 64
 _PREFETCH_BYTES = 512  # on longer rows the hardware takes over
 
 
@@ -51,7 +50,7 @@ def store(
 def prefetch(emit: Emitter, starts: Sequence[ir.Value], size: int) -> None:
     """Asks for the first of `size` bytes from each start, so that their misses overlap."""
     for start in starts:
-        for offset in range(0, min(size, _PREFETCH_BYTES), _LINE):
+        for offset in range(0, min(size, _PREFETCH_BYTES), LINE):
             arguments = [emit.moved(start, offset), INT32(0), INT32(3), INT32(1)]
             function = declare(emit.builder.module, "llvm.prefetch.p0", arguments, ir.VoidType())
             emit.builder.call(function, arguments)

@@ -94,7 +94,7 @@ def enforce(
     if any(0 in indices.shape for indices in guard.indices):
         return x
     if raises(guard.indexing.check, x.dtype, can_raise):
-        _raise_if_bad(guard, report)
+        raise_if_bad(guard, report)
         return x
     if 0 in x.shape + guard.shape:
         return x
@@ -128,7 +128,7 @@ def _marked(guard: Guard, side: Side, mark: np.ndarray, x: jax.Array) -> jax.Arr
     return sharded_like(aval, _primitives.scatter(x, marks, origin, indexing, UPDATE))
 
 
-def _raise_if_bad(guard: Guard, report: jax.Array | None) -> None:
+def raise_if_bad(guard: Guard, report: jax.Array | None = None) -> None:
     from jaxscatter._cpu import range_check  # imports LLVM
 
     check, wraps = guard.indexing.check, guard.indexing.wrap_negative

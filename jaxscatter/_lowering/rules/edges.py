@@ -142,7 +142,7 @@ PIPELINE = Pipeline(
         Backend(_on_kernel, lambda _, call: call.target.why_no_kernel),
         Backend(
             lambda site, call: site.lower(partial(tiled.run, call.program, call.target)),
-            lambda site, call: tiled.why_not(call.program, call.target, site.avals),
+            lambda site, call: tiled.why_not(call.program, call.target, site.avals, site.can_raise),
         ),
         Backend(
             lambda site, call: site.lower(partial(blocks.run, call.program, call.target)),

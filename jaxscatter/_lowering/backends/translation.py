@@ -1,0 +1,277 @@
+"""Describes a program to the compiler of tiles.
+
+All that plain JAX can say goes into the loop's jaxpr: index modes, casts, and leaving out the edges
+that a block repeats. What is the same for every edge is taken out of it, for XLA to compute once.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from jaxscatter import _jaxprs
+from jaxscatter._cpu.formats import MOST_RESULTS
+from jaxscatter._cpu.tiles import steps
+from jaxscatter._cpu.tiles.emitter import LANES, strides
+from jaxscatter._cpu.tiles.loop import Direct, Loop, Products, Shared, Table, Total
+from jaxscatter._dtypes import decode_fill, position_dtype
+from jaxscatter._jaxprs import aval_of
+from jaxscatter._layout import Indexing, Shape
+from jaxscatter._lowering.backends import blocks, native
+from jaxscatter._meshes import NO_MESH
+from jaxscatter._positions import apply_mode
+from jaxscatter._primitives.composition import accumulator, summed_product
+from jaxscatter._primitives.guards import guard_p
+from jaxscatter._program import Body, Index, Program
+from jaxscatter._program.body import bytes_of
+from jaxscatter._reductions import neutral
+
+_MOST_TASKS = 64
+_MOST_SCRATCH_BYTES = 4 << 20  # for each thread
+_LARGEST_MATRIX = 1 << 17  # elements. A larger one leaves the cache between tiles.
+_VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
+
+
+@dataclasses.dataclass(frozen=True)
+class RangeCheck:
+    """A check of a read or of a guard in the body, with its rows of indices and of values."""
+
+    indices: Sequence[_jaxprs.Atom]
+    sizes: tuple[Shape, ...]
+    values: Any
+    indexing: Indexing
+
+
+def range_checks(program: Program) -> Iterator[RangeCheck]:
+    jaxpr = program.body.flat.jaxpr
+    for read, row in zip(program.reads, jaxpr.invars, strict=True):
+        if read.index is not None and (index := program.indices[read.index]).indexing.check:
+            yield RangeCheck([jaxpr.outvars[read.index]], (index.sizes,), row.aval, index.indexing)
+    for step in jaxpr.eqns:
+        if step.primitive is guard_p and step.params["active"]:
+            values, *indices = step.invars
+            yield RangeCheck(indices, step.params["sizes"], values.aval, step.params["indexing"])
+
+
+def why_not(program: Program, operands: Sequence[Any]) -> str | None:
+    """The reason for which no loop can hold the program's rows or run its body."""
+    if LANES * blocks.temporary_bytes(program, operands) > _MOST_SCRATCH_BYTES * program.grid.edges:
+        return "its rows are too long"
+    checked = {id(x) for check in range_checks(program) for x in check.indices}
+    if len(program.writes) + len(_scattered(program)) + len(checked) > MOST_RESULTS:
+        return "it has too many results"
+    jaxpr = program.body.flat.jaxpr
+    pairs = zip(jaxpr.invars, program.reads, operands, strict=False)
+    shared = [v for v, read, x in pairs if read.index is None and not program.spans(read, x.shape)]
+    inside = _with_shared_work_hoisted(jaxpr, shared)
+    atoms = [x for step in inside.eqns for x in (*step.invars, *step.outvars)]
+    rows = map(aval_of, (*atoms, *inside.invars, *jaxpr.outvars))
+    for aval in (*rows, *operands, *program.writes):
+        if not steps.holds(aval.dtype) or 0 in aval.shape:
+            return f"the kernels hold no rows of {aval.dtype}{list(aval.shape)}"
+    for step in inside.eqns:
+        sizes = (aval_of(x).size for x in (*step.invars, *step.outvars))
+        if step.primitive is lax.dot_general_p and max(sizes) > _LARGEST_MATRIX:
+            return "XLA multiplies such large matrices faster"
+    return next(
+        filter(None, (steps.why_not(x) for x in inside.eqns if x.primitive is not guard_p)), None
+    )
+
+
+def _scattered(program: Program) -> list[int]:
+    """The indices that are written through."""
+    return sorted({write.index for write in program.writes if write.index is not None})
+
+
+def _with_shared_work_hoisted(jaxpr: Jaxpr, shared: Sequence[Var]) -> Jaxpr:
+    """Takes as inputs what is computed from `shared` inputs alone. Views of those stay inside."""
+    same, hoisted = set(shared), set[Var]()
+    for step in jaxpr.eqns:
+        if same.issuperset(_jaxprs.variables(step.invars)):
+            same.update(step.outvars)
+            hoisted.update(step.outvars if step.primitive.name not in _VIEWS else ())
+    inside = _jaxprs.needed_for(jaxpr.eqns, jaxpr.outvars, hoisted)
+    return _with_inputs(jaxpr.replace(eqns=inside), _jaxprs.free_variables(inside, jaxpr.outvars))
+
+
+def _with_inputs(jaxpr: Jaxpr, inputs: Sequence[Var]) -> Jaxpr:
+    return jaxpr.replace(constvars=[], invars=inputs)
+
+
+class Translation:
+    """A program's loop, and which of its results is which.
+
+    Attributes:
+      arguments: the loop's operands. `None` stands for whether each edge of a block is new.
+      writes: the number of the result for each write. Writes of the same rows share one.
+      coordinates: the same for each index that is written through.
+      checks: each range check, with the results that hold its indices.
+    """
+
+    def __init__(self, program: Program, operands: Sequence[jax.Array]):
+        self._program, self._checks = program, list(range_checks(program))
+        self._block = self._block_length()
+        jaxpr, ports, arrays = self._traced(operands)
+        shared = [x for x in jaxpr.invars if isinstance(ports[x], Shared)]
+        inside = _with_shared_work_hoisted(jaxpr, shared)
+        hoisted = [x for x in inside.invars if x not in ports]
+        outside = Body(_with_inputs(jaxpr.replace(outvars=hoisted), shared))
+        found = outside.apply(*(jnp.reshape(arrays[x], aval_of(x).shape) for x in shared))
+        arrays.update(zip(hoisted, found, strict=True))
+        self.arguments = [arrays[x] for x in inside.invars]
+
+        outputs, results = iter(inside.outvars), dict[Any, Any]()
+
+        def number(result: Direct | Total | Products) -> int:
+            atoms = list(itertools.islice(outputs, 1 + isinstance(result, Products)))
+            return results.setdefault((result, *map(id, atoms)), (len(results), result, atoms))[0]
+
+        positions = [next(outputs) for _ in program.indices]
+        self.coordinates = {
+            n: number(Direct(program.indices[n].indexing.outer, whole=False))
+            for n in _scattered(program)
+        }
+        self.checks = [
+            (x, [number(Direct(0, whole=False)) for _ in x.indices]) for x in self._checks
+        ]
+        self.writes = [number(self._result(n)) for n in range(len(program.writes))]
+        _, kinds, atoms = zip(*results.values(), strict=True)
+        self.loop = self._in_tasks(
+            Loop(
+                inside.replace(outvars=[*positions, *itertools.chain(*atoms)]),
+                tuple(ports.get(x, Shared()) for x in inside.invars),
+                kinds,
+                len(positions),
+                program.grid.edges,
+                edges=self._block,
+                task_edges=self._block,
+            )
+        )
+
+    @property
+    def _half_budget(self) -> int:
+        """One half is for the rows of a block, and the other for the sums that the tasks keep."""
+        assert self._program.budget is not None
+        return max(1, self._program.budget // 2)
+
+    @property
+    def _indices_out(self) -> list[_jaxprs.Atom]:
+        outputs = self._program.body.flat.jaxpr.outvars
+        checked = (x for check in self._checks for x in check.indices)
+        return [*(outputs[n] for n in _scattered(self._program)), *checked]
+
+    def _block_length(self) -> int:
+        """Whole tiles. If those do not divide the edges, the last block overlaps its neighbour."""
+        program, length = self._program, self._program.grid.edges
+        rows = zip(
+            program.writes, program.body.flat.jaxpr.outvars[len(program.indices) :], strict=True
+        )
+        kept = _jaxprs.variables([*self._indices_out, *(x for w, x in rows if w.index is not None)])
+        needed, tiles = length * sum(bytes_of(x.aval) for x in kept), -(-length // LANES)
+        fewest = min(tiles, max(-(-needed // self._half_budget), 1 + bool(length % LANES)))
+        count = next((n for n in range(fewest, 2 * fewest) if tiles % n == 0), fewest)
+        return -(-tiles // count) * LANES
+
+    def _in_tasks(self, loop: Loop) -> Loop:
+        """Their number depends on shapes alone, and so do the bits of the sums that they share."""
+        each = zip(loop.arrays, loop.results, strict=True)
+        task_bytes = sum(bytes_of(x) for x, result in each if not isinstance(result, Direct))
+        tasks = min(_MOST_TASKS, max(1, self._half_budget // max(1, task_bytes)))
+        return dataclasses.replace(loop, task_edges=-(-loop.edges // (LANES * tasks)) * LANES)
+
+    def _product(self, number: int) -> JaxprEqn | None:
+        """That of a write which sums matrix products, unless they are tiny."""
+        is_large = self._program.written_rows[number].size > LANES
+        return summed_product(self._program, number) if is_large else None
+
+    def _result(self, number: int) -> Direct | Total | Products:
+        program, write = self._program, self._program.writes[number]
+        if write.index is not None or program.spans(write, write.shape):
+            return Direct(program.axis(write), whole=write.index is None)
+        assert write.reduction
+        if product := self._product(number):
+            row, numbers = program.written_rows[number], product.params["dimension_numbers"]
+            return Products(numbers, row.shape, accumulator(write, row.dtype))
+        return Total(write.reduction)
+
+    def _operand(self, number: int, x: jax.Array) -> Shared | Direct | Table:
+        read = self._program.reads[number]
+        if read.index is None:
+            return Direct(read.axis, True) if self._program.spans(read, x.shape) else Shared()
+        index = self._program.indices[read.index]
+        axis, rank = index.indexing.outer, len(index.sizes)
+        shape = (*x.shape[:axis], math.prod(index.sizes), *x.shape[axis + rank :])
+        fill = decode_fill(read.fill, x.dtype).tobytes() if index.indexing.mode == "drop" else None
+        return Table(shape, axis, read.index, fill)
+
+    def _traced(
+        self, operands: Sequence[jax.Array]
+    ) -> tuple[Jaxpr, dict[Var, Any], dict[Var, Any]]:
+        """The jaxpr of `_body`, and for each of its inputs how it is read and from which array."""
+        operands = operands[: len(self._program.reads)]
+        each = zip(self._program.body.inputs, operands, strict=True)
+        rows = [ShapedArray(row.shape, x.dtype) for row, x in each]
+        with jax.sharding.use_abstract_mesh(NO_MESH):
+            closed = jax.make_jaxpr(self._body)(ShapedArray((), bool), *rows)
+        jaxpr = _with_inputs(closed.jaxpr, [*closed.jaxpr.constvars, *closed.jaxpr.invars])
+        jaxpr, _ = _jaxprs.merged(_jaxprs.inlined(jaxpr, _jaxprs.is_any_call), lambda _: True)
+        ports = [*[Shared()] * len(closed.consts), Direct(0, whole=False)]
+        ports += itertools.starmap(self._operand, enumerate(operands))
+        arrays = *closed.consts, None, *operands
+        return (
+            jaxpr,
+            dict(zip(jaxpr.invars, ports, strict=True)),
+            dict(zip(jaxpr.invars, arrays, strict=True)),
+        )
+
+    def _body(self, is_new: jax.Array, *rows: jax.Array) -> list[Any]:
+        """Each index's position, the indices that leave the loop, and the rows of the writes."""
+        program, jaxpr = self._program, self._program.body.flat.jaxpr
+        count, leaving = len(program.indices), self._indices_out
+        written = [
+            product.invars if (product := self._product(number)) else [atom]
+            for number, atom in enumerate(jaxpr.outvars[count:])
+        ]
+        jaxpr = jaxpr.replace(
+            outvars=[*jaxpr.outvars[:count], *leaving, *itertools.chain(*written)]
+        )
+        found = iter(native.evaluate(Body(_without_guards(jaxpr)), rows))
+        outputs: list[Any] = []
+        for number, (index, x) in enumerate(zip(program.indices, found, strict=False)):
+            is_read = any(read.index == number for read in program.reads)
+            outputs.append(_position(x, index) if is_read else 0)
+        outputs += itertools.islice(found, len(leaving))
+        for write, atoms in zip(program.writes, written, strict=True):
+            reduction = None if program.spans(write, write.shape) else write.reduction
+            for x in itertools.islice(found, len(atoms)):
+                x = x.astype(
+                    accumulator(write, x.dtype) if reduction and reduction.rounds else write.dtype
+                )
+                if reduction and reduction.rounds and program.grid.edges % self._block:
+                    x = jnp.where(is_new, x, neutral(reduction, x.dtype))
+                outputs.append(x)
+        return outputs
+
+
+def _without_guards(jaxpr: Jaxpr) -> Jaxpr:
+    """Their checks are made outside the loop."""
+    equations = [
+        _jaxprs.like(x, _jaxprs.alias_p, x.invars[:1], x.outvars) if x.primitive is guard_p else x
+        for x in jaxpr.eqns
+    ]
+    return _jaxprs.expanded(jaxpr.replace(eqns=equations), lambda _: None)[0]
+
+
+def _position(coordinates: jax.Array, index: Index) -> jax.Array:
+    """Along the indexed axes as one, or -1."""
+    coordinates, in_range = apply_mode(coordinates, index.sizes, index.indexing)
+    dtype = position_dtype(math.prod(index.sizes))
+    each = zip(jnp.unstack(coordinates.astype(dtype), axis=-1), strides(index.sizes), strict=True)
+    return jnp.where(in_range, sum(x * stride for x, stride in each), -1)

@@ -1,0 +1,143 @@
+"""Whole chains in generated loops: their values, their bits, and the memory that they touch."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxscatter as js
+from benchmarks.models import PROGRAMS
+from tests.support.accelerated import assert_agree
+from tests.support.fake_xla import Runtime
+from tests.support.tiles import in_loops
+
+pytestmark = [pytest.mark.cpu, pytest.mark.sample(2)]
+
+NODES = 11
+
+
+def arguments(edges, width):
+    """Many of the indices are out of range, some by as much as they can be."""
+    random = np.random.default_rng(0)
+    ids = random.choice([*range(-NODES - 2, NODES + 2), -(2**31), 2**31 - 1], (2, edges))
+    shapes = (NODES, width), (width, width + 2), (edges, width)
+    return [random.uniform(-1, 1, shape).astype("f4") for shape in shapes], *ids.astype("i4")
+
+
+def messages(floats, senders, receivers):
+    x, matrix, features = floats
+    rows = jnp.tanh(
+        (x[senders] + features * x.at[receivers].get(mode="fill", fill_value=2)) @ matrix
+    )
+    total = jnp.zeros((NODES, rows.shape[1])).at[receivers].add(rows, mode="drop")
+    return (total**2).sum() + (rows**2).mean()
+
+
+def columns(floats, senders, receivers):
+    """The edges are the last axis."""
+    x, _, features = floats
+    rows = jnp.sin(x.T[:, senders] * features.T) * x.T[:, receivers]
+    return (x.T.at[:, receivers].add(jnp.cos(rows)) ** 2).sum()
+
+
+def corners(floats, senders, receivers):
+    """Each edge has several tuples of indices, and one index is read through another."""
+    x, _, features = floats
+    rows = senders[:NODES][jnp.stack([senders, receivers, senders // 2], 1)]
+    where = rows, receivers[:, None] + jnp.arange(3)[None]
+    values = jnp.exp(x[where] * features[:, :1])
+    return (x.at[where].add(jnp.log1p(values), mode="clip") ** 2).sum()
+
+
+def elements(floats, senders, receivers):
+    """Each column has an index of its own."""
+    x, _, features = floats
+    ids = senders[:, None] + jnp.arange(x.shape[1])[None]
+    rows = jnp.take_along_axis(x, ids, 0, mode="clip") * features
+    return jnp.tanh(rows).sum(0).max()
+
+
+CHAINS = [messages, columns, corners, elements]
+chains = pytest.mark.parametrize("chain", CHAINS, ids=lambda f: f.__name__)
+
+
+@chains
+@pytest.mark.parametrize(("edges", "width"), [(16, 3), (17, 1), (208, 21), (1001, 6)])
+@pytest.mark.parametrize("at_end", [False, True])
+def test_a_loop_touches_only_its_buffers(chain, edges, width, at_end):
+    step, given = jax.value_and_grad(chain), arguments(edges, width)
+    jax.clear_caches()
+    with Runtime(3, at_end=at_end).installed(), in_loops():
+        actual = js.accelerate(step, budget=edges * width)(*given)
+    assert_agree(actual, jax.jit(step)(*given))
+
+
+@chains
+def test_the_bits_do_not_depend_on_the_threads(chain):
+    step, given, runtime = jax.value_and_grad(chain), arguments(3001, 20), Runtime()
+    jax.clear_caches()
+    with runtime.installed(), in_loops():
+        fused, results = js.accelerate(step, budget=1 << 17), []
+        for runtime.threads in 0, 2, 64:
+            results.append([np.asarray(x).tobytes() for x in jax.tree.leaves(fused(*given))])
+    assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize(
+    "name", ["gatv2", "egnn", "force_matching", "particle_mesh", "aggregations"]
+)
+def test_models(name):
+    sizes = {"nodes": 53, "edges": 2401, "features": 20}
+    step, given = PROGRAMS[name].concrete(True, "power", **sizes)
+    with in_loops():
+        actual = js.accelerate(step, budget=1 << 13)(*given)
+    assert_agree(actual, jax.jit(step)(*given), PROGRAMS[name].tolerance)
+
+
+def test_extremes_of_repeated_edges_and_a_long_sum():
+    def statistics(x, ids):
+        rows = x[ids] * 3
+        return rows.min(0), rows.max(), (rows > 0).any(0), rows.sum(0), (rows > 0).sum()
+
+    ids = np.arange(1_000_003, dtype="i4") % 5
+    x = np.array([[-1, 0.1], [-2, 0.2], [-3, 0.3], [-4, 0.1], [-5, 0.7]], "f4")
+    with in_loops():
+        actual = js.accelerate(statistics, budget=1 << 16)(x, ids)
+    for a, b in zip(actual, statistics(x.astype(float), ids), strict=True):
+        np.testing.assert_allclose(a, b, 2e-5)
+
+
+@pytest.mark.parametrize(
+    "read", [js.gather_slices, lambda x, ids: js.segment_softmax(x[ids], ids, NODES)]
+)
+def test_a_bad_index_raises(read):
+    (x, *_), ids = arguments(1, 4)[0], np.arange(100, dtype="i4") % NODES
+
+    def total(x, ids):
+        return jnp.tanh(jnp.sin(read(x, ids))).sum(0)
+
+    fused = js.accelerate(total, budget=256)
+    with in_loops():
+        assert_agree(fused(x, ids), jax.jit(total)(x, ids))
+    with pytest.raises(Exception, match=str(NODES + 66)):
+        jax.block_until_ready(fused(x, np.append(ids[:-1], np.int32(NODES + 66))))
+
+
+def test_each_shard_has_a_loop():
+    floats, *ids = arguments(400, 5)
+    specs = ([jax.P(), jax.P(), jax.P("edges")], jax.P("edges"), jax.P("edges"))
+    mesh = jax.make_mesh((4,), ("edges",), devices=jax.devices("cpu"))
+
+    def total(floats, senders, receivers):
+        x, matrix, features = floats
+        rows = jnp.tanh((x[senders] * features) @ matrix)
+        return jax.lax.psum(jax.ops.segment_sum(rows, receivers, NODES), "edges")
+
+    def loss(*given):
+        return (jax.shard_map(total, in_specs=specs, out_specs=jax.P())(*given) ** 2).sum()
+
+    with jax.set_mesh(mesh):
+        given = jax.device_put((floats, *ids), specs)
+        with in_loops():
+            actual = js.accelerate(jax.value_and_grad(loss), budget=512)(*given)
+        assert_agree(actual, jax.jit(jax.value_and_grad(loss))(*given))

@@ -1,0 +1,145 @@
+"""Each operation that a generated loop holds, against XLA's own under `vmap`."""
+
+import itertools
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxscatter._cpu import linker
+from jaxscatter._lowering.backends import tiled
+from tests.support.tiles import in_loops, on_each_row
+
+pytestmark = [pytest.mark.cpu, pytest.mark.sample(3)]
+
+FLOATS = [jnp.bfloat16, np.float16, np.float32, np.float64]
+INTEGERS = [np.int8, np.uint8, np.int16, np.int32, np.uint32, np.int64, np.uint64]
+COMPARISONS = [lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge]
+ARITHMETIC = [lax.add, lax.sub, lax.mul, lax.div, lax.min, lax.max]
+
+
+def telling_values(dtype):
+    if dtype is bool:
+        return np.array([False, True] * 8)
+    if dtype in INTEGERS:
+        limits = np.iinfo(dtype)
+        values = [limits.min, limits.min + 1, limits.max, -7, -2, -1, 0, 1, 2, 3, 100] * 3
+        return np.array([x for x in values if x >= limits.min], dtype)
+    sizes = np.array([0, 0.25, 0.5, 1, 1.5, 2.5, 3, 127.5, 300, 2.0**31, 2.0**64, np.inf, np.nan])
+    with np.errstate(over="ignore"):
+        return np.append(sizes, -sizes).astype(dtype)
+
+
+def assert_as_xla(function, *arrays, tolerance=0.0):
+    with jax.enable_x64():
+        with in_loops():
+            actual = on_each_row(function, *arrays)
+        expected = jax.jit(jax.vmap(function))(*arrays)
+    for number, (a, b) in enumerate(zip(actual, expected, strict=True)):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        if jnp.issubdtype(a.dtype, np.floating):
+            a, b = np.asarray(a, float), np.asarray(b, float)
+            np.testing.assert_allclose(a, b, tolerance, tolerance, err_msg=f"result {number}")
+        else:
+            np.testing.assert_array_equal(a, b, f"result {number}")
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS, bool])
+def test_elementwise(dtype):
+    def function(x, y):
+        binary, unary = [*COMPARISONS, lambda x, y: lax.select(x < y, x, y)], []
+        if dtype is not bool:
+            binary += [*ARITHMETIC, lambda x, y: lax.clamp(x, y, np.array(2, dtype))]
+            unary += [lax.neg, lax.sign, lax.square, jnp.abs]
+        if dtype in FLOATS:
+            unary += [lax.floor, lax.ceil, lax.round, jnp.round, lax.sqrt, lax.is_finite]
+        else:
+            binary += [
+                lax.bitwise_and,
+                lax.bitwise_or,
+                lax.bitwise_xor,
+                *[lax.rem] * (dtype is not bool),
+            ]
+            unary += [lax.bitwise_not]
+        return [*(f(x, y) for f in binary), *(f(x) for f in unary)]
+
+    assert_as_xla(function, *map(np.ravel, np.meshgrid(*[telling_values(dtype)] * 2)))
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS, bool])
+def test_casts(dtype):
+    targets = [*FLOATS, *INTEGERS, bool]
+    assert_as_xla(lambda x: [x.astype(target) for target in targets], telling_values(dtype))
+
+
+def moves(x):
+    """Of a row with three axes."""
+    one, other = x[0], x[-1]
+    pad = partial(lax.pad, one, other[0, 0])
+    return [
+        *(x.transpose(2, 0, 1), x.transpose(1, 0, 2).reshape(-1), x.reshape(-1, len(x)).T),
+        *(lax.reshape(x, (x.size,), (2, 1, 0)), x[:, 1:, ::2], x[::-1, :, ::-1]),
+        *jnp.split(x, [1], 2),
+        *(jnp.stack(jnp.unstack(x, axis=1)[::-1], 2), jnp.concatenate([one, other[:1], one])),
+        *(jnp.tile(one, (2, 3)), jnp.broadcast_to(one[:, None, :1], (len(one), 5, 6))),
+        *(
+            pad([(1, 2, 0), (0, 1, 2)]),
+            pad([(-1, 3, 1), (2, -2, 0)]),
+            pad([(-9, 10, 0), (0, 0, 0)]),
+        ),
+    ]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, jnp.bfloat16, np.float32, np.int64])
+@pytest.mark.parametrize("shape", [(1, 2, 2), (2, 3, 7), (3, 2, 19)])
+def test_moves_within_a_row(shape, dtype):
+    x = np.random.default_rng(0).integers(0, 100, (37, *shape)).astype(dtype)
+    assert_as_xla(moves, x)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(1, 3), (5, 7), (18, 2)])
+def test_reductions_within_a_row(shape, dtype):
+    def function(x):
+        reductions = lax.reduce_sum, lax.reduce_prod, lax.reduce_min, lax.reduce_max
+        found = [f(x, axes) for f, axes in itertools.product(reductions, [(0,), (1,), (0, 1)])]
+        return [*found, (x > 0).any(0), (x > -2).all(1)]
+
+    assert_as_xla(
+        function, np.random.default_rng(0).choice([-2, -1, 1], (33, *shape)).astype(dtype)
+    )
+
+
+@pytest.mark.parametrize("accumulators", [6, 12])
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    "spec",
+    ["ij,jk->ik", "ij,kj->ki", "ij,ij->i", "ij,ij->", "i,j->ij", "lij,lkj->lik", "ijl,lj->i"],
+)
+def test_products_within_a_row(spec, dtype, accumulators, monkeypatch):
+    monkeypatch.setattr(linker, "accumulators", lambda: accumulators)
+    sizes, random = {"i": 3, "j": 5, "k": 17, "l": 2}, np.random.default_rng(0)
+    shapes = [[sizes[x] for x in own] for own in spec.partition("-")[0].split(",")]
+    factors = [random.integers(-3, 4, (20, *shape)).astype(dtype) for shape in shapes]
+    assert_as_xla(lambda x, y: [jnp.einsum(spec, x, y)], *factors)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "reason"),
+    [
+        (jnp.sort, np.float32, "`sort`"),
+        (jnp.sin, np.float64, "`sin` for float64"),
+        (jnp.exp, np.complex64, "rows of complex64"),
+        (lambda x: x @ x, np.int32, "matrices of floats"),
+        (lambda x: x << x, np.int32, "`shift_left`"),
+    ],
+)
+def test_xla_runs_what_a_loop_lacks(function, dtype, reason):
+    x = np.random.default_rng(0).integers(0, 40, (tiled.FEWEST_EDGES, 3)).astype(dtype)
+    with jax.enable_x64(), tiled.OUTCOMES.recorded() as outcomes:
+        (actual,) = on_each_row(lambda x: [function(x)], x)
+        np.testing.assert_allclose(actual, jax.vmap(function)(x), 1e-6)
+    assert reason in outcomes[0][1]
