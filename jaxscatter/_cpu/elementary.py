@@ -122,8 +122,9 @@ def _sine(x: Number, half_turns_ahead: float) -> Number:
 def _erfc(x: Number) -> Number:
     """Fits what is left once the Gaussian is divided out, which is smooth in `near`."""
 
-    def rest(near: np.ndarray) -> list[float]:
-        return [math.erfc(z) * math.exp(z * z) / t for t, z in zip(near, 2 / near - 2, strict=True)]
+    def rest(near: np.ndarray) -> np.ndarray:
+        z = 2 / near - 2
+        return np.vectorize(math.erfc)(z) * np.exp(z * z) / near
 
     fit: Any = np.polynomial.Chebyshev.interpolate(rest, 10, [1 / 6, 1])
     series = fit.convert(kind=np.polynomial.Polynomial, domain=[-0.5, 1.5]).coef.tolist()

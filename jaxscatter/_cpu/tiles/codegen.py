@@ -154,8 +154,7 @@ class _Tile:
             if runs.shape[-1] == 1:
                 emit.builder.store(runs.at((*place, 0)), starts[0], align=1)
                 continue
-            own = runs.view(runs.shape[-1:], lambda column, place=place: place + column)
-            transfers.store(emit, starts, own.size, row.dtype, lambda x, own=own: own.at((x,)))
+            transfers.store(emit, starts, runs, place)
 
     def _runs(self, array: Direct, address: ir.Value, row: Row) -> Iterator[tuple[Row, Place, Any]]:
         """Loops over the contiguous runs of a row.

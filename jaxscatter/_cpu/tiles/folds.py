@@ -98,7 +98,7 @@ def add_products(
     right = emit.reshaped(emit.cheap(transposed(right, [0, 2, 1])), [right.size])
     rights, _ = emit.reserve(LANES * right.size * size)
     starts = [emit.moved(rights, lane * right.size, size) for lane in range(LANES)]
-    transfers.store(emit, starts, right.size, dtype, lambda column: right.at((column,)))
+    transfers.store(emit, starts, right)
 
     with emit.loop(batches) as batch:
         for top, count in emit.chunks(height, max(1, emit.accumulators * 4 // size)):
@@ -116,5 +116,5 @@ def add_products(
                 for row, total in zip(rows, totals, strict=True):
                     at = emit.flat((batch, row, column), (batches, height, width))
                     target = emit.moved(address, at, size)
-                    both = (math.load(x, dtype, repeats=False) for x in (target, total))
-                    builder.store(math.add(*both, dtype), target, align=1)
+                    old, new = (math.load(x, dtype, repeats=False) for x in (target, total))
+                    builder.store(math.add(old, new, dtype), target, align=1)

@@ -1,12 +1,12 @@
 """Moves rows between arrays, where an edge's elements are neighbours, and a tile's vectors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from llvmlite import ir
 
 from jaxscatter._cpu.arithmetic import INT32, Arithmetic, declare
-from jaxscatter._cpu.tiles.emitter import LANES, LINE, Emitter, Word
+from jaxscatter._cpu.tiles.emitter import LANES, LINE, Emitter, Place, Row, Word
 
 _SQUARE = 4  # every processor shuffles fastest within groups of four numbers
 _PREFETCH_BYTES = 512  # on longer rows the hardware takes over
@@ -30,21 +30,15 @@ def load(
             yield emit.sum([first], [1], column), vector
 
 
-def store(
-    emit: Emitter,
-    starts: Sequence[ir.Value],
-    width: int,
-    dtype: np.dtype,
-    column: Callable[[Word], ir.Value],
-) -> None:
-    """The reverse of `load`."""
-    for first, count in emit.chunks(width, _SQUARE):
-        columns = [column(emit.sum([first], [1], n)) for n in range(count)]
+def store(emit: Emitter, starts: Sequence[ir.Value], row: Row, place: Place = ()) -> None:
+    """The reverse of `load`, for the last axis of a row at a `place` along the others."""
+    for first, count in emit.chunks(row.shape[-1], _SQUARE):
+        columns = [row.at((*place, emit.sum([first], [1], n))) for n in range(count)]
         squares = _transposed(emit.math, (columns * _SQUARE)[:_SQUARE])
         for lane, start in enumerate(starts):
             picks = [lane - lane % _SQUARE + n for n in range(count)]
             piece = emit.math.shuffle(squares[lane % _SQUARE], picks)
-            emit.builder.store(piece, emit.moved(start, first, dtype.itemsize), align=1)
+            emit.builder.store(piece, emit.moved(start, first, row.dtype.itemsize), align=1)
 
 
 def prefetch(emit: Emitter, starts: Sequence[ir.Value], size: int) -> None:

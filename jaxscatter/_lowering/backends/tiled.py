@@ -99,7 +99,7 @@ def run(program: Program, target: Target, *operands: jax.Array) -> list[jax.Arra
         for number, start in enumerate(program.starts(operands))
         if program.writes[number].index is not None
     }
-    state = jnp.zeros((), np.int64), *jax.tree.map(like_operands, (kept, tables))
+    state: Any = jnp.zeros((), np.int64), *jax.tree.map(like_operands, (kept, tables))
     _, kept, tables = lax.while_loop(lambda state: state[0] < loop.length, turn, state)
     results = (
         tables[number] if number in tables else loop.joined(n, kept[n])
