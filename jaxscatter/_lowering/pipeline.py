@@ -54,9 +54,14 @@ class Site:
         with jax.sharding.use_abstract_mesh(ctx.avals_out[0].sharding.mesh):
             return mlir.lower_fun(with_x64, multiple_results=several)(ctx, *self.values)
 
-    def lower_on_origins(self, function: Callable[..., Any]) -> Any:
-        """Lowers `function(writable, *arrays)`, with the arrays as `origins` finds them."""
-        found = list(map(origins.find, self.values, self.avals))
+    def lower_on_origins(self, function: Callable[..., Any], first: int = 0) -> Any:
+        """Lowers `function(writable, *arrays)`, with what `origins` finds from `first` on."""
+        found = [
+            origins.find(value, aval)
+            if number >= first
+            else origins.Origin(value, aval, aval.shape, False)
+            for number, (value, aval) in enumerate(zip(self.values, self.avals, strict=True))
+        ]
 
         def on_origins(*arrays: jax.Array) -> jax.Array:
             shaped = (x.reshape(origin.shape) for x, origin in zip(arrays, found, strict=True))

@@ -10,6 +10,7 @@ from jax import lax
 import jaxscatter as js
 from benchmarks.models import PROGRAMS, Sizes
 from benchmarks.models.layers import HEADS
+from jaxscatter._lowering.backends import tiled
 from tests.support.accelerated import largest_array, loops
 
 pytestmark = pytest.mark.sample(3)
@@ -29,10 +30,13 @@ def assert_no_rows(function, *shapes, width=WIDTH):
     assert compiled.memory_analysis().temp_size_in_bytes < EDGES * WIDTH * 4
 
 
-@pytest.mark.parametrize("where", ["inside", "outside"])
+@pytest.mark.parametrize(
+    ("where", "generated"), [("inside", True), ("outside", True), ("inside", False)]
+)
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("name", ["gatv2", "schnet", "edge_mlp"])
-def test_models(name, order, where):
+def test_models(name, order, where, generated, monkeypatch):
+    monkeypatch.setattr(tiled, "FEWEST_EDGES", EDGES + (not generated))
     model = PROGRAMS[name].build(Sizes(NODES, EDGES, WIDTH))
     shapes = jax.tree.map(lambda x: x.like, (model.params, model.batch))
 
@@ -161,7 +165,8 @@ def test_layers_that_pass_rows_on_are_not_all_run_again_for_each():
         return x.sum()
 
     steps = (accelerate(jax.grad(partial(network, layers), 1)) for layers in (12, 24))
-    short, long = (step.lower(*SHAPES).as_text().count("dot_general") for step in steps)
+    lowered = (step.trace(*SHAPES).lower(lowering_platforms=("tpu",)) for step in steps)
+    short, long = (x.as_text().count("dot_general") for x in lowered)
     assert long < 2.5 * short
 
 

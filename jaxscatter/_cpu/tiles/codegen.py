@@ -14,7 +14,16 @@ from jaxscatter._cpu.arithmetic import INT32, POINTER, WORD
 from jaxscatter._cpu.codegen import ENTRY
 from jaxscatter._cpu.formats import BUFFER, SLAB
 from jaxscatter._cpu.tiles import folds, transfers
-from jaxscatter._cpu.tiles.emitter import LANES, LINE, Emitter, Place, Row, spread, strides, word
+from jaxscatter._cpu.tiles.emitter import (
+    LANES,
+    Emitter,
+    Place,
+    Row,
+    Word,
+    spread,
+    strides,
+    word,
+)
 from jaxscatter._cpu.tiles.loop import Direct, Loop, Products, Shared, Table
 from jaxscatter._cpu.tiles.steps import Steps
 from jaxscatter._dtypes import decode_fill
@@ -69,7 +78,11 @@ def _task(emit: Emitter, loop: Loop, number: ir.Value, first: ir.Value, arrays: 
     tiles = builder.select(is_last, WORD(rest // LANES), WORD(loop.task_edges // LANES))
     with emit.loop(tiles) as tile:
         edge = emit.sum([number, tile], [loop.task_edges, LANES])
-        _Tile(emit, loop, operands, edge, first).run(results)
+        following = emit.sum([edge], [1], LANES)
+        is_inside = builder.icmp_unsigned("<", word(following), WORD(loop.edges))
+        following = builder.select(is_inside, word(following), word(edge))
+        ahead = _Tile(emit, loop.looking_ahead(), operands, following, first).positions()
+        _Tile(emit, loop, operands, edge, first).run(results, ahead)
 
 
 class _Tile:
@@ -83,13 +96,24 @@ class _Tile:
         )
         self.rows: dict[Var, Row] = {}
         self.done: set[Var] = set()
+        self.ahead: dict[int, Row] = {}
         uses = [x for step in jaxpr.eqns for x in step.invars]
         uses += [jaxpr.outvars[x.position] for x in loop.operands if isinstance(x, Table)]
         uses += jaxpr.outvars[loop.positions :]
         self.uses = collections.Counter(x for x in uses if isinstance(x, Var))
 
-    def run(self, addresses: Sequence[ir.Value]) -> None:
-        emit, loop = self.emit, self.loop
+    def positions(self) -> dict[int, Row]:
+        """Those that are variables, by their numbers. Each is too small to take scratch memory."""
+        found = {}
+        for number, atom in enumerate(self.loop.jaxpr.outvars):
+            if isinstance(atom, Var):
+                self._compute([atom])
+                found[number] = self.emit.stored(self._take(atom))
+        return found
+
+    def run(self, addresses: Sequence[ir.Value], ahead: dict[int, Row]) -> None:
+        """`ahead` has some of the next tile's `positions`, whose rows are prefetched meanwhile."""
+        emit, loop, self.ahead = self.emit, self.loop, ahead
         for position in loop.jaxpr.outvars[: loop.positions]:
             self._compute([position])
         for result, atoms, address in zip(loop.results, loop.written, addresses, strict=True):
@@ -193,13 +217,16 @@ class _Tile:
             in_range = builder.icmp_unsigned("<", wanted, length)
             safe = builder.select(in_range, wanted, emit.math.zeros(positions.dtype))
             start = emit.moved(address, emit.sum(place, steps[:cut]))
-            lanes = (
-                builder.zext(builder.extract_element(safe, INT32(n)), WORD) for n in range(LANES)
-            )
-            starts = [emit.moved(start, word(x), position_step) for x in lanes]
-            if width * dtype.itemsize > LINE:
-                transfers.prefetch(emit, starts, width * dtype.itemsize)
-            for column, vector in transfers.load(emit, starts, width, dtype):
+            lanes = (builder.extract_element(safe, INT32(n)) for n in range(LANES))
+            starts = [emit.moved(start, builder.zext(x, WORD), position_step) for x in lanes]
+
+            def next_start(lane: Word) -> ir.Value:
+                at = emit.moved(self.ahead[table.position].address, lane, positions.dtype.itemsize)
+                position = builder.zext(builder.load(at, typ=safe.type.element), WORD)
+                return emit.moved(start, position, position_step)
+
+            ahead = next_start if table.position in self.ahead else None
+            for column, vector in transfers.load(emit, starts, width, dtype, ahead):
                 if table.fill is not None:
                     fill = emit.math.constant(decode_fill(table.fill, dtype))
                     vector = builder.select(in_range, vector, fill)

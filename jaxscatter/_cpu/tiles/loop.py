@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, Literal
 
 from jaxscatter import _jaxprs
 from jaxscatter._cpu.tiles.emitter import LANES
@@ -120,6 +120,21 @@ class Loop:
             for number, (result, array) in enumerate(zip(self.results, self.arrays, strict=True))
             if not isinstance(result, Direct) or result.whole
         }
+
+    def looking_ahead(self) -> Loop:
+        """A loop with no results, for the single positions that need no read of a table."""
+        jaxpr = self.jaxpr
+        each = zip(jaxpr.invars, self.operands, strict=True)
+        tables = {x: own.position for x, own in each if isinstance(own, Table)}
+        outputs: list[_jaxprs.Atom] = [Literal(0, ShapedArray((), np.int32))] * self.positions
+        for number in tables.values():
+            x = jaxpr.outvars[number]
+            inputs = _jaxprs.free_variables(_jaxprs.needed_for(jaxpr.eqns, [x]), [x])
+            if _jaxprs.aval_of(x).size == 1 and tables.keys().isdisjoint(inputs):
+                outputs[number] = x
+        return dataclasses.replace(
+            self, jaxpr=_jaxprs.without_dead_code(jaxpr.replace(outvars=outputs)), results=()
+        )
 
     def joined(self, number: int, array: jax.Array) -> jax.Array:
         """A result, with the parts that its tasks and lanes hold put together."""

@@ -1,6 +1,6 @@
 """Moves rows between arrays, where an edge's elements are neighbours, and a tile's vectors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from llvmlite import ir
@@ -9,15 +9,27 @@ from jaxscatter._cpu.arithmetic import INT32, Arithmetic, declare
 from jaxscatter._cpu.tiles.emitter import LANES, LINE, Emitter, Place, Row, Word
 
 _SQUARE = 4  # every processor shuffles fastest within groups of four numbers
-_PREFETCH_BYTES = 512  # on longer rows the hardware takes over
 
 
 def load(
-    emit: Emitter, starts: Sequence[ir.Value], width: int, dtype: np.dtype
+    emit: Emitter,
+    starts: Sequence[ir.Value],
+    width: int,
+    dtype: np.dtype,
+    ahead: Callable[[Word], ir.Value] | None = None,
 ) -> Iterator[tuple[Word, ir.Value]]:
-    """Each column's number and vector. A lane has `width` elements from its start."""
+    """Each column's number and vector. A lane has `width` elements from its start.
+
+    `ahead` gives a lane's start in the next tile, which is prefetched at the pace of this one.
+    """
     math = emit.math
     for first, count in emit.chunks(width, _SQUARE):
+        if ahead and width * dtype.itemsize >= LINE:
+            lines = _SQUARE * LANES * dtype.itemsize // LINE
+            (done, _) = emit.unflat(first, (width, _SQUARE))
+            for n in range(lines):
+                line, lane = emit.unflat(emit.sum([done], [lines], n), (width, LANES))
+                _prefetch(emit, emit.moved(ahead(lane), line, LINE))
         narrow = Arithmetic(emit.builder, count)
         pieces = [narrow.load(emit.moved(x, first, dtype.itemsize), dtype, False) for x in starts]
         if count == 1:
@@ -41,13 +53,11 @@ def store(emit: Emitter, starts: Sequence[ir.Value], row: Row, place: Place = ()
             emit.builder.store(piece, emit.moved(start, first, row.dtype.itemsize), align=1)
 
 
-def prefetch(emit: Emitter, starts: Sequence[ir.Value], size: int) -> None:
-    """Asks for the first of `size` bytes from each start, so that their misses overlap."""
-    for start in starts:
-        for offset in range(0, min(size, _PREFETCH_BYTES), LINE):
-            arguments = [emit.moved(start, offset), INT32(0), INT32(3), INT32(1)]
-            function = declare(emit.builder.module, "llvm.prefetch.p0", arguments, ir.VoidType())
-            emit.builder.call(function, arguments)
+def _prefetch(emit: Emitter, address: ir.Value) -> None:
+    """Any address will do, since this never faults."""
+    arguments = [address, INT32(0), INT32(3), INT32(1)]
+    function = declare(emit.builder.module, "llvm.prefetch.p0", arguments, ir.VoidType())
+    emit.builder.call(function, arguments)
 
 
 def _joined(math: Arithmetic, pieces: Sequence[ir.Value]) -> ir.Value:

@@ -156,7 +156,7 @@ def _in_copies(
 ) -> list[jax.Array]:
     reduction, shape = step.reduction, where.layout.table
     arrays, call = _describe(step, [(TABLE, dtype, shape)], arguments, where, spills)
-    empty = _copy(
+    empty = fresh_copy(
         jnp.full((1,) * (1 + start.ndim), neutral(reduction, dtype)),
         (copies, *shape),
         dtype,
@@ -215,7 +215,7 @@ def sweep(
         aliases |= {len(arrays) + number: number for number in range(len(starts))}
         if not writable:
             for number, (_, dtype) in enumerate(tables):
-                starts[number] = _copy(
+                starts[number] = fresh_copy(
                     starts[number], layout.table, dtype, arrays + starts[:number]
                 )
     return launch(_reporting(plan, where), *_with_no_spill_noted(call, [*arrays, *starts], aliases))
@@ -232,7 +232,7 @@ def _with_no_spill_noted(
     return [*arrays, none], aliases | {len(arrays): RESULT - positions.source}
 
 
-def _copy(
+def fresh_copy(
     source: jax.Array, shape: tuple[int, ...], dtype: np.dtype, after: Sequence[jax.Array]
 ) -> jax.Array:
     """A kernel makes a large array faster than XLA does, since it asks for huge pages.

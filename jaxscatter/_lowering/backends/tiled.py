@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxscatter._layout import Shape
 from jaxscatter._lowering.backends import blocks, native
 from jaxscatter._lowering.logs import Log
 from jaxscatter._lowering.passes import strict
@@ -59,6 +60,31 @@ def _why_not(
     return translation.why_not(program, operands)
 
 
+def _starts(
+    program: Program, target: Target, loop: Any, arguments: Sequence[Any], starts: Sequence[Any]
+) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
+    """Of the loop's results that outlast a block, and of the writes through an index."""
+    earlier = [x for x in arguments if x is not None]
+
+    def started(start: Any, shape: Shape, dtype: np.dtype) -> jax.Array:
+        if start.shape == shape:
+            return full(shape, start.astype(dtype))
+        earlier.append(native.fresh_copy(jnp.array(start, ndmin=len(shape)), shape, dtype, earlier))
+        return earlier[-1]
+
+    kept, tables = (
+        {n: started(x, loop.arrays[n].shape, x.dtype) for n, x in loop.starts.items()},
+        {},
+    )
+    for number, start in enumerate(starts):
+        write = program.writes[number]
+        if write.index is not None and write.reduction:
+            dtype = blocks.Result.of(program, number, target).dtype
+            first = write.reduction.identity(dtype) if start is None else start
+            tables[number] = started(first, write.shape, dtype)
+    return kept, tables
+
+
 def run(program: Program, target: Target, *operands: jax.Array) -> list[jax.Array]:
     from jaxscatter._cpu.tiles import plans
     from jaxscatter._lowering.backends.translation import Translation
@@ -73,18 +99,16 @@ def run(program: Program, target: Target, *operands: jax.Array) -> list[jax.Arra
     def scattered(number: int, table: jax.Array, found: Sequence[jax.Array]) -> jax.Array:
         write = program.writes[number]
         assert write.index is not None and write.reduction
-        where = (
-            found[own.coordinates[write.index]],
-            program.indexing(write.index).replace(order="any"),
-        )
-        values = found[own.writes[number]].astype(table.dtype)
-        return scatter(table, values, *where, write.reduction, include_self=write.counts_start)
+        indexing = program.indexing(write.index).replace(order="any")
+        values, indices = found[own.writes[number]], found[own.coordinates[write.index]]
+        where = values.astype(table.dtype), indices, indexing
+        return scatter(table, *where, write.reduction, include_self=write.counts_start)
 
     def turn(state: Any) -> Any:
         done, kept, tables = state
         first = jnp.minimum(done, loop.length - loop.edges)
         is_new = first + lax.iota(done.dtype, loop.edges) >= done
-        inputs = [first, *(is_new if x is None else x for x in own.arguments)]
+        inputs = [first, *(is_new if x is None else x for x in arguments)]
         found = native.launch(plan, [*inputs, *kept.values()], dict(enumerate(kept, len(inputs))))
         found = list(map(like_operands, found))
         for check, numbers in own.checks:
@@ -93,12 +117,9 @@ def run(program: Program, target: Target, *operands: jax.Array) -> list[jax.Arra
         tables = {number: scattered(number, table, found) for number, table in tables.items()}
         return done + loop.edges, {n: found[n] for n in kept}, tables
 
-    kept = {n: full(loop.arrays[n].shape, start) for n, start in loop.starts.items()}
-    tables = {
-        number: blocks.Result.of(program, number, target).start(start)[0]
-        for number, start in enumerate(program.starts(operands))
-        if program.writes[number].index is not None
-    }
+    # XLA would move a broadcast into the loop, and fill the whole array at each turn.
+    arguments = lax.optimization_barrier(own.arguments)
+    kept, tables = _starts(program, target, loop, arguments, program.starts(operands))
     state: Any = jnp.zeros((), np.int64), *jax.tree.map(like_operands, (kept, tables))
     _, kept, tables = lax.while_loop(lambda state: state[0] < loop.length, turn, state)
     results = (

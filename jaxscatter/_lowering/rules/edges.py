@@ -128,6 +128,14 @@ def _on_kernel(site: Site, call: _Edges) -> Any:
     return site.lower_on_origins(run)
 
 
+def _in_generated_loop(site: Site, call: _Edges) -> Any:
+    """A table that starts as zeros is filled by a kernel, which asks for huge pages."""
+    return site.lower_on_origins(
+        lambda _, *operands: tiled.run(call.program, call.target, *operands),
+        len(call.program.reads),
+    )
+
+
 PIPELINE = Pipeline(
     _describe,
     (
@@ -141,7 +149,7 @@ PIPELINE = Pipeline(
     (
         Backend(_on_kernel, lambda _, call: call.target.why_no_kernel),
         Backend(
-            lambda site, call: site.lower(partial(tiled.run, call.program, call.target)),
+            _in_generated_loop,
             lambda site, call: tiled.why_not(call.program, call.target, site.avals, site.can_raise),
         ),
         Backend(
