@@ -26,6 +26,7 @@ INT32 = ir.IntType(32)
 _FLOAT32 = np.dtype(np.float32)
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "gt": ">", "le": "<=", "ge": ">="}
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil"}
+_LARGEST_LOGARITHM = {32: 88.72283172607422, 64: 709.782712893384}  # of a finite number
 _MOVES = ("convert_element_type", "bitcast_convert_type", "select_n")
 _ARITHMETIC = {"add": "add", "add_any": "add", "sub": "sub", "mul": "mul"}
 
@@ -318,28 +319,25 @@ class Arithmetic:
         return builder.trunc(rounded, self._integers(16))
 
     def _exp(self, x: ir.Value, dtype: np.dtype) -> ir.Value:
-        """`exp` as 2**(n - 1) times twice a Taylor series, since 2**n alone can overflow.
-
-        LLVM's would call libm. A result under twice the least normal number may become 0.
-        """
+        """`exp` as a Taylor series, with n added to its exponent. LLVM's would call libm."""
         builder, info = self.builder, np.finfo(dtype)
 
         def constant(value: float) -> ir.Value:
             return self._constant(value, x.type)
 
-        overflowing = constant(info.maxexp * math.log(2) + 0.1)
-        x = builder.select(builder.fcmp_ordered(">", x, overflowing), overflowing, x)
-        # Adding this rounds to an integer, which lands biased in the lowest bits.
-        rounder = constant(1.5 * 2.0**info.nmant + info.maxexp - 2)
+        rounder = constant(1.5 * 2.0**info.nmant)  # adding it leaves an integer in the lowest bits
         biased = builder.fadd(builder.fmul(x, constant(1 / math.log(2))), rounder)
         n, rest = builder.fsub(biased, rounder), x
         for piece in (0.693359375, -2.1219444005469058e-4):  # log(2), with exact first products
             rest = builder.fsub(rest, builder.fmul(n, constant(piece)))
         degree = 7 if info.bits == 32 else 13
-        series = constant(2 / math.factorial(degree))
+        series = constant(1 / math.factorial(degree))
         for power in reversed(range(degree)):
-            series = builder.fadd(builder.fmul(series, rest), constant(2 / math.factorial(power)))
-        bits = builder.bitcast(biased, self._integers(info.bits))
-        scale = builder.bitcast(builder.shl(bits, self._constant(info.nmant, bits.type)), x.type)
+            series = builder.fadd(builder.fmul(series, rest), constant(1 / math.factorial(power)))
+        bits = self._integers(info.bits)
+        exponent = builder.shl(builder.bitcast(biased, bits), self._constant(info.nmant, bits))
+        result = builder.bitcast(builder.add(builder.bitcast(series, bits), exponent), x.type)
         underflows = builder.fcmp_ordered("<", x, constant(info.minexp * math.log(2)))
-        return builder.select(underflows, constant(0), builder.fmul(series, scale))
+        overflows = builder.fcmp_unordered(">", x, constant(_LARGEST_LOGARITHM[info.bits]))
+        result = builder.select(underflows, constant(0), result)
+        return builder.select(overflows, builder.fadd(x, constant(math.inf)), result)

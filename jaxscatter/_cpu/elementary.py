@@ -46,6 +46,17 @@ def _expm1(x: Number) -> Number:
     return jnp.where(abs(x) < 0.5, series, lax.exp(x) - 1)
 
 
+def _exp2(x: Number) -> Number:
+    """Exact for whole numbers. Their power is applied in halves, so that neither overflows."""
+    info = np.finfo(x.dtype)
+    x = lax.clamp(np.array(info.minexp - 2, x.dtype), x, np.array(info.maxexp, x.dtype))
+    whole = _nearest(x).astype(np.int32).astype(_bits(x).dtype)
+    result = lax.exp((x - _nearest(x)) * math.log(2))
+    for half in whole >> 1, whole - (whole >> 1):
+        result *= lax.bitcast_convert_type((half + info.maxexp - 1) << info.nmant, x.dtype)
+    return result
+
+
 def _tanh(x: Number) -> Number:
     grown = lax.expm1(jnp.where(abs(x) > 20, 40, 2 * abs(x)))
     return _with_sign_of(x, grown / (grown + 2))
@@ -167,7 +178,7 @@ _ANY: dict[str, Callable[..., Number]] = {
     "square": lambda x: x * x,
 }
 _FLOAT: dict[str, Callable[..., Number]] = {
-    "exp2": lambda x: lax.exp(x * math.log(2)),
+    "exp2": _exp2,
     "expm1": _expm1,
     "is_finite": lambda x: abs(x) < np.inf,
     "log": _log,

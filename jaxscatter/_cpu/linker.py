@@ -242,5 +242,7 @@ def _machine() -> llvm.TargetMachine:
 @functools.cache
 def build_key() -> str:
     """Names all that compiled code depends on: this package's source, LLVM and the processor."""
-    sources = [x.read_text("utf-8") for x in sorted(pathlib.Path(__file__).parent.rglob("*.py"))]
+    sources = [
+        x.read_text("utf-8") for x in sorted(pathlib.Path(__file__).parents[1].rglob("*.py"))
+    ]
     return cache.digest(*sources, llvmlite.__version__, llvm.get_process_triple(), *_processor())

@@ -11,13 +11,14 @@ from jaxscatter._dtypes import arithmetic_dtype, is_narrow_float, kind
 _BITS = ("bool", "integer")
 _NUMBERS = ("integer", "float", "complex")
 _ORDERED = ("bool", "integer", "float")
+_COMPARISONS = ("eq", "ne", "lt", "gt", "le", "ge")
 _ALL = (*_ORDERED, "complex")
 
 # The kinds of dtype on which `arithmetic` computes exactly what JAX does, or to rounding. It also
 # has shifts and bit casts for our own steps, which stay within the ranges that those are right for.
 KINDS = {
     **dict.fromkeys(("add", "add_any", "sub", "mul", "neg"), _NUMBERS),
-    **dict.fromkeys(("eq", "ne", "lt", "gt", "le", "ge", "min", "max"), _ORDERED),
+    **dict.fromkeys((*_COMPARISONS, "min", "max"), _ORDERED),
     **dict.fromkeys(("and", "or", "xor", "not"), _BITS),
     **dict.fromkeys(("abs", "div"), ("integer", "float")),
     **dict.fromkeys(("exp", "sqrt", "floor", "ceil", "round"), ("float",)),
@@ -56,7 +57,8 @@ def why_not_on_rows(equation: Any) -> str | None:
         return None
     if dtypes and kind(dtypes[-1]) in KINDS.get(name, ()):
         same = name == "select_n" or len(set(dtypes)) == 1
-        if same and (equation.outvars[0].aval.dtype in (dtypes[-1], bool)):
+        result = np.dtype(bool) if name in _COMPARISONS else dtypes[-1]
+        if same and equation.outvars[0].aval.dtype == result:
             return None
     if dtypes and elementary.definition(name, arithmetic_dtype(dtypes[0])):
         return None

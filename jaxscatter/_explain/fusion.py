@@ -16,10 +16,12 @@ from jaxscatter._lowering.backends import blocks
 from jaxscatter._primitives.definitions import gather_p, scatter_p
 from jaxscatter._program.body import Body, bytes_of
 
+type Outcomes = Mapping[tuple[Body, int], int | str]  # as in `tiled.OUTCOMES`
+
 _MOST_LINES = 6  # of source, for one stage
 
 
-def report(plans: Sequence[Plan], outcomes: Mapping[Body, int | str]) -> list[str]:
+def report(plans: Sequence[Plan], outcomes: Outcomes) -> list[str]:
     """A heading, a sentence for each fused stage, and one for each large array that is stored."""
     fused = [_fused(plan, stage, outcomes) for plan in plans for stage in plan.fused]
     stored = [sentence for plan in plans for sentence in _stored(plan)]
@@ -33,7 +35,7 @@ def report(plans: Sequence[Plan], outcomes: Mapping[Body, int | str]) -> list[st
     return [heading, *fused, *stored, *closing]
 
 
-def _fused(plan: Plan, stage: Stage, outcomes: Mapping[Body, int | str]) -> str:
+def _fused(plan: Plan, stage: Stage, outcomes: Outcomes) -> str:
     own = plan.fused[stage]
     program, whole = own.program, blocks.temporary_bytes(own.program, own.avals)
     reads = sum(read.index is not None for read in program.reads)
@@ -52,7 +54,7 @@ def _fused(plan: Plan, stage: Stage, outcomes: Mapping[Body, int | str]) -> str:
     lines = lines or [_line(stage.equations[-1])]
     listed = ", ".join(lines[:_MOST_LINES]) + " and more" * (len(lines) > _MOST_LINES)
     block = min(blocks.block_length(program, own.avals), stage.edges // shards(stage))
-    outcome = outcomes.get(program.body, "it is split into shards")
+    outcome = outcomes.get((program.body, stage.edges // shards(stage)), "it is split into shards")
     if isinstance(outcome, int):
         how = f"A generated loop takes its {stage.edges:,} edges {outcome:,} at a time"
     else:

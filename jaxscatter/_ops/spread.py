@@ -114,7 +114,6 @@ class Spread:
     root: bool
 
     def __call__(self, grouping: Grouping, data: jax.Array) -> jax.Array:
-        data = checkpoint_name(data, SAME_BITS)  # or equal values could differ from their centre
         return with_tangent(self._value, self._with_tangent)(grouping, data)
 
     def _value(self, grouping: Grouping, data: jax.Array) -> jax.Array:
@@ -133,6 +132,7 @@ class Spread:
         self, grouping: Grouping, data: jax.Array
     ) -> tuple[jax.Array, list[Sequence[Argument]]]:
         """The value, and for each part of `data` the leading arguments of `_weighted_deviation`."""
+        data = checkpoint_name(data, SAME_BITS)  # or equal values could differ from their centre
         dtype = arithmetic_dtype(jnp.finfo(data.dtype).dtype)
         counts = grouping.count().astype(dtype)
         is_free = counts > self.ddof

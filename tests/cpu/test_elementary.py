@@ -16,6 +16,7 @@ SPECIAL = [0.0, 0.5, 0.75, 1, 2, 3, 20, 88.5, 1e30, np.inf, np.nan, *(np.pi / 2 
 # The function, its reference, and the most units in the last place by which it may be off.
 ANY_FLOAT = {
     "exp": (lax.exp, np.exp, 3),
+    "exp2": (lax.exp2, np.exp2, 3),
     "expm1": (lax.expm1, np.expm1, 4),
     "log": (lax.log, np.log, 4),
     "log1p": (lax.log1p, np.log1p, 5),
@@ -38,6 +39,10 @@ def numbers(dtype, seed=0):
     """Of every magnitude but the subnormal ones, and most densely near 1."""
     random, limits = np.random.default_rng(seed), np.finfo(dtype)
     anywhere = np.exp2(random.uniform(limits.minexp, limits.maxexp - 0.01, 8000))
+    edges = [*np.log([limits.max, limits.tiny]), limits.maxexp]
+    anywhere = np.append(
+        anywhere, [np.nextafter(dtype(x), dtype(y)) for x in edges for y in (0, x, np.inf)]
+    )
     sizes = np.concatenate([SPECIAL, anywhere, np.exp2(random.uniform(-6, 7, 8000))])
     return np.concatenate([sizes, -sizes]).astype(dtype)
 
@@ -49,7 +54,7 @@ def assert_within(units, function, reference, *arguments):
     with np.errstate(all="ignore"):
         expected = reference(*(x.astype(wide) for x in arguments)).astype(dtype)
     limits = np.finfo(dtype)
-    np.testing.assert_allclose(actual, expected, units * limits.eps, 4 * limits.tiny)
+    np.testing.assert_allclose(actual, expected, units * limits.eps, 1.001 * limits.tiny)
     zeros = expected == 0
     np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))
 
@@ -75,3 +80,7 @@ def test_two_operands(function, reference, units):
     shuffled = np.random.default_rng(0).permutation(numbers(np.float32, 1))
     x, y = map(np.append, (numbers(np.float32), shuffled), np.meshgrid(special, special))
     assert_within(units, function, reference, x, y)
+
+
+def test_whole_powers_of_two_are_exact():
+    assert_within(0, lax.exp2, np.exp2, np.arange(-126, 130, dtype=np.float32))

@@ -31,6 +31,7 @@ from jaxscatter._jaxprs import Atom, aval_of
 from jaxscatter._layout import Shape
 from jaxscatter._program.body import bytes_of
 
+_DEEPEST = 40  # deferred equations, each of which takes a few frames of Python's stack
 FIRST_BUFFER = SLAB.task + 1  # in the slab: the scratch memory, the first edge, and the arrays
 
 
@@ -95,7 +96,7 @@ class _Tile:
             zip(jaxpr.invars, zip(loop.operands, operands, strict=True), strict=True)
         )
         self.rows: dict[Var, Row] = {}
-        self.done: set[Var] = set()
+        self.depths: dict[Var, int] = {}  # of the equations that each computed row defers
         self.ahead: dict[int, Row] = {}
         uses = [x for step in jaxpr.eqns for x in step.invars]
         uses += [jaxpr.outvars[x.position] for x in loop.operands if isinstance(x, Table)]
@@ -124,7 +125,7 @@ class _Tile:
             elif isinstance(result, Products):
                 folds.add_products(emit, address, rows, result.dimension_numbers, result.dtype)
             else:
-                (row,), name = rows, result.reduction.name
+                row, name = emit.converted(rows[0], result.dtype), result.reduction.name
                 totals = emit.row_at(address, row.shape, row.dtype)
                 with emit.each(row.shape) as place:
                     both = [totals.at(place), row.at(place)]
@@ -132,10 +133,15 @@ class _Tile:
             self._free()
 
     def _compute(self, atoms: Sequence[Atom]) -> None:
-        for equation in _jaxprs.needed_for(self.loop.jaxpr.eqns, atoms, self.done):
+        for equation in _jaxprs.needed_for(self.loop.jaxpr.eqns, atoms, self.depths):
+            depth = 1 + max(
+                (self.depths.get(x, 0) for x in _jaxprs.variables(equation.invars)), default=0
+            )
             results = Steps(self.emit)(equation, list(map(self._take, equation.invars)))
             for var, row in zip(equation.outvars, results, strict=True):
-                self.done.add(var)
+                self.depths[var] = 0 if row.address else depth
+                if self.depths[var] > _DEEPEST:
+                    row, self.depths[var] = self.emit.stored(row), 0
                 if self.uses[var]:
                     self.rows[var] = self.emit.cheap(row) if self.uses[var] > 1 else row
             self._free()

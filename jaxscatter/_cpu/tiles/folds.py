@@ -84,13 +84,14 @@ def product(emit: Emitter, factors: Sequence[Row], numbers: Any, aval: Any) -> R
 
 
 def add_products(
-    emit: Emitter, address: ir.Value, factors: Sequence[Row], numbers: Any, dtype: np.dtype
+    emit: Emitter, address: ir.Value, factors: Sequence[Row], numbers: Any, kept: np.dtype
 ) -> None:
-    """Adds the products of all the tile's edges to the one array at `address`.
+    """Adds the products of all the tile's edges to the one array at `address`, of the dtype `kept`.
 
     This is the gradient of a parameter matrix. Its vectors run along the matrix's rows, so the
     right factor is transposed back, and the left one is read a lane at a time.
     """
+    dtype = max((x.dtype for x in factors), key=lambda own: own.itemsize)
     builder, size = emit.builder, dtype.itemsize
     left, right = _as_matrices(emit, factors, numbers, dtype)
     (batches, height, depth), width = left.shape, right.shape[1]
@@ -115,6 +116,8 @@ def add_products(
                         builder.store(math.multiply_add(x, y, old, dtype), total)
                 for row, total in zip(rows, totals, strict=True):
                     at = emit.flat((batch, row, column), (batches, height, width))
-                    target = emit.moved(address, at, size)
-                    old, new = (math.load(x, dtype, repeats=False) for x in (target, total))
-                    builder.store(math.add(old, new, dtype), target, align=1)
+                    target = emit.moved(address, at, kept.itemsize)
+                    new = math.convert(math.load(total, dtype, repeats=False), dtype, kept)
+                    builder.store(
+                        math.add(math.load(target, kept, False), new, kept), target, align=1
+                    )

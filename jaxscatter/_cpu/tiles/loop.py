@@ -53,6 +53,7 @@ class Total:
     """A result with a row for each task, whose last axis has a partial result for each lane."""
 
     reduction: Reduction
+    dtype: np.dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Loop:
             if isinstance(result, Products):
                 return ShapedArray((self.tasks, *result.shape), result.dtype)
             if isinstance(result, Total):
-                return ShapedArray((self.tasks, *row.shape, LANES), row.dtype)
+                return ShapedArray((self.tasks, *row.shape, LANES), result.dtype)
             return ShapedArray(self.shape(result, row.shape), row.dtype)
 
         return list(map(array, self.results, (atoms[0].aval for atoms in self.written)))
@@ -139,7 +140,7 @@ class Loop:
     def joined(self, number: int, array: jax.Array) -> jax.Array:
         """A result, with the parts that its tasks and lanes hold put together."""
         match self.results[number]:
-            case Total(reduction):
+            case Total(reduction, _):
                 return reduction.join_all(array, [0, array.ndim - 1])
             case Products():
                 return array.sum(0)

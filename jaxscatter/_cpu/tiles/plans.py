@@ -4,6 +4,8 @@ import dataclasses
 import json
 from typing import Any
 
+import jax
+
 from jaxscatter._cpu import cache, linker, schedule
 from jaxscatter._cpu.formats import BUFFER, NEST, RESULT, TILE
 from jaxscatter._cpu.nests import Buffer, Plan
@@ -33,7 +35,7 @@ def plan(loop: Loop) -> Plan:
         return json.dumps(codegen.emit(loop, accumulators)).encode()
 
     accumulators = linker.accumulators()
-    key = cache.digest(linker.build_key(), repr((loop.structure, accumulators)))
+    key = cache.digest(linker.build_key(), jax.__version__, repr((loop.structure, accumulators)))
     source, scratch_bytes = json.loads(cache.fetch(key, build))
     results = [Buffer(RESULT - n, x.dtype, x.shape) for n, x in enumerate(loop.arrays)]
     nest: Any = _Nest(source, [TILE, *range(1 + len(loop.operands)), *(x.source for x in results)])

@@ -40,6 +40,8 @@ def why_not(equation: JaxprEqn) -> str | None:
         is_plain = isinstance(equation.params["precision"], tuple | None)
         if not (is_plain and all(kind(x.dtype) == "float" for x in avals)):
             return "the kernels multiply only matrices of floats, in their own precision"
+    if name in ("reduce_and", "reduce_or") and kind(aval_of(equation.invars[0]).dtype) != "bool":
+        return f"the kernels have `{name}` only for bools"
     if name in _REDUCTIONS or hasattr(Steps, f"_{name}"):
         return None
     return operations.why_not_on_rows(equation)

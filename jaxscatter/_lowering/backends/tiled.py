@@ -22,17 +22,18 @@ from jaxscatter._meshes import varying_alike
 from jaxscatter._primitives.definitions import full, scatter
 from jaxscatter._primitives.guards import Guard
 from jaxscatter._program import Body, Program
-from jaxscatter._reductions import ADD, MAX, MIN, MUL
+from jaxscatter._reductions import ADD, MAX, MIN
 
 FEWEST_EDGES = 1 << 10  # below which a loop is not worth compiling. It must be at least a tile.
-OUTCOMES = Log[tuple[Body, int | str]]()  # the edges in a block of its loop, or why it has none
+# For a body on so many edges: how many a block of its loop has, or why it has no loop.
+OUTCOMES = Log[tuple[tuple[Body, int], int | str]]()
 
 
 def why_not(
     program: Program, target: Target, operands: Sequence[Any], can_raise: bool
 ) -> str | None:
     if reason := _why_not(program, target, operands, can_raise):
-        OUTCOMES.add((program.body, reason))
+        OUTCOMES.add(((program.body, program.grid.edges), reason))
     return reason
 
 
@@ -48,9 +49,9 @@ def _why_not(
     if any(x.indexing.implementation in ("xla", "gpu") for x in program.indices):
         return "one of its calls asks for XLA"
     for write in program.writes:
-        is_plain = write.reduction in (None, ADD, MUL, MIN, MAX) and not write.onto
+        is_plain = write.reduction in (None, ADD, MIN, MAX) and not write.onto
         if write.among is not None or (write.index is None and not is_plain):
-            return "one of its writes is not a plain reduction"
+            return "a loop reduces all the edges only by a sum, a minimum or a maximum"
 
     from jaxscatter._lowering.backends import translation  # imports LLVM
 
@@ -91,7 +92,7 @@ def run(program: Program, target: Target, *operands: jax.Array) -> list[jax.Arra
 
     own = Translation(program, operands)
     loop, plan = own.loop, plans.plan(own.loop)
-    OUTCOMES.add((program.body, loop.edges))
+    OUTCOMES.add(((program.body, program.grid.edges), loop.edges))
 
     def like_operands(x: jax.Array) -> jax.Array:
         return varying_alike(x, *operands)[0]

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Var
@@ -32,6 +33,7 @@ from jaxscatter._primitives.guards import guard_p
 from jaxscatter._program import Body, Index, Program
 from jaxscatter._program.body import bytes_of
 from jaxscatter._reductions import neutral
+from jaxscatter._samples import LONGEST_PLAIN_SUM
 
 _MOST_TASKS = 64
 _MOST_SCRATCH_BYTES = 4 << 20  # for each thread
@@ -184,7 +186,11 @@ class Translation:
         each = zip(loop.arrays, loop.results, strict=True)
         task_bytes = sum(bytes_of(x) for x, result in each if not isinstance(result, Direct))
         tasks = min(_MOST_TASKS, max(1, self._half_budget // max(1, task_bytes)))
-        return dataclasses.replace(loop, task_edges=-(-loop.edges // (LANES * tasks)) * LANES)
+        loop = dataclasses.replace(loop, task_edges=-(-loop.edges // (LANES * tasks)) * LANES)
+        wide = tuple(map(_for_long_sums, loop.results))
+        if wide != loop.results and loop.length > LONGEST_PLAIN_SUM * LANES * loop.tasks:
+            return self._in_tasks(dataclasses.replace(loop, results=wide, task_edges=loop.edges))
+        return loop
 
     def _product(self, number: int) -> JaxprEqn | None:
         """That of a write which sums matrix products, unless they are tiny."""
@@ -199,7 +205,8 @@ class Translation:
         if product := self._product(number):
             row, numbers = program.written_rows[number], product.params["dimension_numbers"]
             return Products(numbers, row.shape, accumulator(write, row.dtype))
-        return Total(write.reduction)
+        wide = accumulator(write, program.written_rows[number].dtype)
+        return Total(write.reduction, wide if write.reduction.rounds else write.dtype)
 
     def _operand(self, number: int, x: jax.Array) -> Shared | Direct | Table:
         read = self._program.reads[number]
@@ -258,6 +265,13 @@ class Translation:
                     x = jnp.where(is_new, x, neutral(reduction, x.dtype))
                 outputs.append(x)
         return outputs
+
+
+def _for_long_sums(result: Direct | Total | Products) -> Direct | Total | Products:
+    if isinstance(result, Direct) or (isinstance(result, Total) and not result.reduction.sums):
+        return result
+    is_narrow = result.dtype == np.float32
+    return dataclasses.replace(result, dtype=np.dtype(np.float64)) if is_narrow else result
 
 
 def _without_guards(jaxpr: Jaxpr) -> Jaxpr:

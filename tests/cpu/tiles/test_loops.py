@@ -94,17 +94,24 @@ def test_models(name):
     assert_agree(actual, jax.jit(step)(*given), PROGRAMS[name].tolerance)
 
 
-def test_extremes_of_repeated_edges_and_a_long_sum():
-    def statistics(x, ids):
+def test_totals_over_very_many_edges():
+    def totals(x, ids):
         rows = x[ids] * 3
-        return rows.min(0), rows.max(), (rows > 0).any(0), rows.sum(0), (rows > 0).sum()
+        return rows.min(0), rows.max(), (rows > 0).any(0), rows.sum(0), rows.T @ rows
 
-    ids = np.arange(1_000_003, dtype="i4") % 5
-    x = np.array([[-1, 0.1], [-2, 0.2], [-3, 0.3], [-4, 0.1], [-5, 0.7]], "f4")
+    x, edges = np.array([[-1, 0.1, 0.3, 0.7, 1.1]], "f4"), 10_000_003
     with in_loops():
-        actual = js.accelerate(statistics, budget=1 << 16)(x, ids)
-    for a, b in zip(actual, statistics(x.astype(float), ids), strict=True):
-        np.testing.assert_allclose(a, b, 2e-5)
+        actual = js.accelerate(totals)(x, np.zeros(edges, "i1"))
+    for a, b, count in zip(
+        actual, totals(x.astype(float), [0]), [1, 1, 1, edges, edges], strict=True
+    ):
+        np.testing.assert_allclose(a, b * count, 1e-6)
+
+
+def test_a_product_over_the_edges_keeps_their_order():
+    product = js.accelerate(lambda x, ids: (x[ids] * 2).prod(0), budget=1 << 18)
+    x = np.array([[2, 2], [0.125, 0.125]], "f4")
+    np.testing.assert_array_equal(product(x, np.arange(1 << 17, dtype="i4") % 2), 1)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Each operation that a generated loop holds, against XLA's own under `vmap`."""
 
 import itertools
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -134,6 +134,8 @@ def test_products_within_a_row(spec, dtype, accumulators, monkeypatch):
         (jnp.sin, np.float64, "`sin` for float64"),
         (jnp.exp, np.complex64, "rows of complex64"),
         (lambda x: x @ x, np.int32, "matrices of floats"),
+        (lambda x: lax.reduce_or(x, (0,)), np.int32, "only for bools"),
+        (lambda x: lax.mul(x, x, out_dtype=bool), np.float32, "`mul`"),
         (lambda x: x << x, np.int32, "`shift_left`"),
     ],
 )
@@ -143,3 +145,10 @@ def test_xla_runs_what_a_loop_lacks(function, dtype, reason):
         (actual,) = on_each_row(lambda x: [function(x)], x)
         np.testing.assert_allclose(actual, jax.vmap(function)(x), 1e-6)
     assert reason in outcomes[0][1]
+
+
+def test_a_long_chain_of_views():
+    x = np.arange(48, dtype="f4").reshape(16, 3)
+    with in_loops():
+        (actual,) = on_each_row(lambda x: [reduce(lambda x, _: lax.rev(x, [0]), range(1001), x)], x)
+    np.testing.assert_array_equal(actual, x[:, ::-1])
