@@ -29,19 +29,21 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the exhaustive cases")
+    parser.addoption("--kernel-cache", help="a directory of kernels to share with another run")
 
 
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the cache, as subprocesses do
         directory = tempfile.TemporaryDirectory()
         config.add_cleanup(directory.cleanup)
-        os.environ["JAXSCATTER_CACHE_DIR"] = directory.name
+        os.environ["JAXSCATTER_CACHE_DIR"] = config.getoption("kernel_cache") or directory.name
 
 
 @pytest.hookimpl(tryfirst=True)  # so that `-m` sees the marks, and `-k` does not alter the sample
 def pytest_collection_modifyitems(config, items):
     for item in sampling.left_out(items):
         item.add_marker("exhaustive")
+        item.add_marker("unoptimised")
     if not config.getoption("exhaustive"):
         config.hook.pytest_deselected(
             items=[x for x in items if x.get_closest_marker("exhaustive")]
@@ -58,6 +60,13 @@ def device(request, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@pytest.fixture(autouse=True)
+def optimisation(request):
+    """Compiling is most of a test's time. Each test's sampled cases are still fully optimised."""
+    is_quick = request.node.get_closest_marker("unoptimised") is not None
+    jax.config.update("jax_disable_most_optimizations", is_quick and not ON_GPU)
 
 
 @pytest.fixture(scope="module", autouse=True)
