@@ -91,7 +91,8 @@ def test_both_sides_of_every_tie_round_without_f16c(without_f16c, wide):
 
 
 @on_x86
-def test_kernels_on_halves_without_f16c(without_f16c, monkeypatch):
+def test_kernels_on_halves_without_f16c(without_f16c, monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXSCATTER_CACHE_DIR", str(tmp_path))
     for name in "load_kernel", "_load_source":
         monkeypatch.setattr(linker, name, functools.cache(getattr(linker, name).__wrapped__))
     used, source = [], halves.source

@@ -3,6 +3,7 @@
 import math
 import os
 import pathlib
+import re
 import subprocess
 import sys
 from functools import partial
@@ -65,7 +66,9 @@ def assert_refused(function, *arguments, match="out of range"):
 
 
 def lowered_text(function, *arguments, platform="cpu"):
-    return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+    """Without the hashes in the kernels' names, which can spell a dtype such as f64."""
+    text = jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+    return re.sub(r"(@jaxscatter\S*[._])[0-9a-f]{32}", r"\1", text)
 
 
 def uses_kernel(text):
