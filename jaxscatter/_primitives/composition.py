@@ -37,7 +37,7 @@ class Composition:
         self.program, self.operands, self.fresh = program, operands, fresh
         self.rank = len(program.grid.shape)
         self._read = functools.cache(self._read_once)
-        self._coordinates = functools.cache(self._coordinates_once)
+        self.coordinates = functools.cache(self._coordinates_once)
 
     def results(self) -> list[jax.Array]:
         program = self.program
@@ -84,7 +84,7 @@ class Composition:
         if read.index is not None:
             indexing = program.indexing(read.index).without_promises()
             shape = program.grid.around(row.shape, axis)
-            x = gather(x, self._coordinates(read.index), indexing, shape, read.fill)
+            x = gather(x, self.coordinates(read.index), indexing, shape, read.fill)
         return jnp.moveaxis(x, program.grid.places(axis), range(self.rank)).astype(row.dtype)
 
     def _coordinates_once(self, index: int) -> jax.Array:
@@ -97,7 +97,7 @@ class Composition:
         """Conditions on the grid under which an edge takes part in a write."""
         program = self.program
         conditions = [
-            apply_mode(self._coordinates(number), index.sizes, index.indexing)[1]
+            apply_mode(self.coordinates(number), index.sizes, index.indexing)[1]
             for number, index in enumerate(program.indices)
             if program.elementwise and number != write.index
         ]
@@ -145,7 +145,7 @@ class Composition:
         table = (
             full(write.shape, reduction.identity(dtype)) if start is None else start.astype(dtype)
         )
-        where = self._coordinates(write.index), self.program.indexing(write.index)
+        where = self.coordinates(write.index), self.program.indexing(write.index)
         return scatter(table, values, *where, reduction, include_self=write.counts_start)
 
     def _contracted(self, write: Write, product: JaxprEqn, *factors: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
 """Compiles a whole edge program, with any operations within its rows, into one loop.
 
-The loop takes a *tile* of 16 edges at a time, and holds each element of a row as a vector with one
-lane for each edge. So rows of any shape use whole vectors, and an operation within a row never
-moves data between lanes. Rows are transposed as they enter and leave.
+The loop takes a *tile* of 16 edges at a time, and fills whole vectors whatever the rows' shapes.
+A vector runs *along* the last axis of a wide row, as that lies in memory. Otherwise it runs
+*across* the edges, with one lane for each, and the row is transposed as it enters and leaves.
 """

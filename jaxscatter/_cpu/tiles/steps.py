@@ -2,15 +2,16 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxscatter._cpu import operations
+from jaxscatter._cpu.emitter import Place
 from jaxscatter._cpu.tiles import folds
-from jaxscatter._cpu.tiles.emitter import Emitter, Place, Row, Word, spread, transposed
+from jaxscatter._cpu.tiles.rows import ACROSS, ALONG, Direction, Row, RowEmitter, is_wide
 from jaxscatter._dtypes import is_narrow_float, kind
 from jaxscatter._jaxprs import aval_of
 from jaxscatter._reductions import ADD, MAX, MIN, MUL
@@ -51,7 +52,7 @@ def why_not(equation: JaxprEqn) -> str | None:
 class Steps:
     """A method with a primitive's name takes the result's type, the operands and the parameters."""
 
-    emit: Emitter
+    emit: RowEmitter
 
     def __call__(self, equation: JaxprEqn, rows: Sequence[Row]) -> list[Row]:
         name, aval = equation.primitive.name, aval_of(equation.outvars[0])
@@ -64,20 +65,24 @@ class Steps:
 
     def _elementwise(self, name: str, aval: Any, rows: Sequence[Row], params: Any) -> Row:
         emit, dtypes = self.emit, [x.dtype for x in rows]
-        rows = [spread(x if x.size == aval.size else emit.cheap(x), aval.shape) for x in rows]
+        rows = [x if x.size == aval.size else emit.cheap(x) for x in rows]
+        if any(x.direction is ALONG for x in rows):
+            rows = [emit.along(x) if is_wide(x.shape) else x for x in rows]
+        rows = [emit.spread(x, aval.shape) for x in rows]
+        direction = next(x for x in Direction if any(row.direction is x for row in rows))
 
         def at(place: Place) -> Any:
             return emit.math.apply(name, dtypes, aval.dtype, [x.at(place) for x in rows], params)
 
         cost = operations.cost(name, dtypes[0]) + sum(x.cost for x in rows)
         stretches = frozenset[range]().union(*(x.stretches for x in rows))
-        row = Row(aval.shape, aval.dtype, at, cost, stretches)
+        row = Row(aval.shape, aval.dtype, at, direction, cost, stretches)
         return emit.stored(row) if cost > _MOST_FUSED_COST else row
 
     def _reduced(self, name: str, aval: Any, row: Row, axes: Sequence[int]) -> Row:
         if row.size == aval.size:
             return self.emit.reshaped(row, aval.shape)
-        return folds.reduced(self.emit, row, axes, _REDUCTIONS[name], _REDUCTIONS[name].name)
+        return folds.reduced(self.emit, row, axes, _REDUCTIONS[name])
 
     def _dot_general(self, aval: Any, *rows: Row, dimension_numbers: Any, **_: Any) -> Row:
         return folds.product(self.emit, rows, dimension_numbers, aval)
@@ -88,52 +93,46 @@ class Steps:
     _copy = _name = _stop_gradient = _squeeze
 
     def _reshape(self, aval: Any, row: Row, *, dimensions: Any, **_: Any) -> Row:
-        return self.emit.reshaped(transposed(row, dimensions or ()), aval.shape)
+        return self.emit.reshaped(self.emit.transposed(row, dimensions or ()), aval.shape)
 
     def _transpose(self, aval: Any, row: Row, *, permutation: Any) -> Row:
-        return transposed(row, permutation)
+        return self.emit.transposed(row, permutation)
 
     def _broadcast_in_dim(self, aval: Any, row: Row, *, broadcast_dimensions: Any, **_: Any) -> Row:
         sizes = dict(zip(broadcast_dimensions, row.shape, strict=True))
-        row = transposed(row, np.argsort(broadcast_dimensions).tolist())
+        row = self.emit.transposed(row, np.argsort(broadcast_dimensions).tolist())
         row = row if row.size == aval.size else self.emit.cheap(row)
         shape = [sizes.get(axis, 1) for axis in range(aval.ndim)]
-        return spread(self.emit.reshaped(row, shape), aval.shape)
+        return self.emit.spread(self.emit.reshaped(row, shape), aval.shape)
 
     def _tile(self, aval: Any, row: Row, *, reps: Any) -> Row:
         pairs = [*zip(reps, row.shape, strict=True)]
         row = self.emit.reshaped(self.emit.cheap(row), [n for _, x in pairs for n in (1, x)])
-        return self.emit.reshaped(spread(row, tuple(itertools.chain(*pairs))), aval.shape)
-
-    def _stepping(self, starts: Any, steps: Any) -> Callable[[Place], Iterator[Word]]:
-        each = [*zip(map(int, starts), steps or [1] * len(starts), strict=True)]
-        return lambda place: (
-            self.emit.sum([x], [step], start) for x, (start, step) in zip(place, each, strict=True)
-        )
+        return self.emit.reshaped(self.emit.spread(row, tuple(itertools.chain(*pairs))), aval.shape)
 
     def _slice(self, aval: Any, row: Row, *, start_indices: Any, strides: Any, **_: Any) -> Row:
-        return row.view(aval.shape, self._stepping(start_indices, strides))
+        return self.emit.window(row, aval.shape, start_indices, strides or [1] * aval.ndim)
 
     def _rev(self, aval: Any, row: Row, *, dimensions: Any) -> Row:
         starts = [size - 1 if n in dimensions else 0 for n, size in enumerate(row.shape)]
-        return row.view(row.shape, self._stepping(starts, [-1 if x else 1 for x in starts]))
-
-    def _from(self, start: int, axis: int, rank: int) -> Callable[[Place], Iterator[Word]]:
-        return self._stepping([start * (n == axis) for n in range(rank)], None)
+        return self.emit.window(row, row.shape, starts, [-1 if x else 1 for x in starts])
 
     def _split(self, aval: Any, row: Row, *, sizes: Any, axis: int) -> Iterator[Row]:
-        for size, end in zip(sizes, itertools.accumulate(sizes), strict=True):
-            shape = (*row.shape[:axis], int(size), *row.shape[axis + 1 :])
-            yield row.view(shape, self._from(end - size, axis, len(shape)))
+        shapes = [(*row.shape[:axis], int(size), *row.shape[axis + 1 :]) for size in sizes]
+        if row.direction is ALONG and not all(map(is_wide, shapes)):
+            row = self.emit.stored(row)  # once for all the parts
+        for shape, end in zip(shapes, itertools.accumulate(sizes), strict=True):
+            yield self.emit.window(row, shape, *_from(end - shape[axis], axis, len(shape)))
 
     def _unstack(self, aval: Any, row: Row, *, axis: int) -> Iterator[Row]:
         parts = self._split(aval, row, sizes=[1] * row.shape[axis], axis=axis)
         return (self.emit.reshaped(x, aval.shape) for x in parts)
 
     def _concatenate(self, aval: Any, *rows: Row, dimension: int) -> Row:
-        result, start = self.emit.new_row(aval.shape, aval.dtype), 0
+        direction = ALONG if any(x.direction is ALONG for x in rows) else ACROSS
+        result, start = self.emit.new_row(aval.shape, aval.dtype, direction), 0
         for row in rows:
-            self.emit.fill(result, row, self._from(start, dimension, aval.ndim))
+            self.emit.fill(result, row, self.emit.stepping(*_from(start, dimension, aval.ndim)))
             start += row.shape[dimension]
         return result
 
@@ -144,10 +143,12 @@ class Steps:
 
     def _pad(self, aval: Any, row: Row, value: Row, *, padding_config: Any) -> Row:
         """Negative padding cuts elements off."""
-        result = self.emit.stored(spread(self.emit.cheap(value), aval.shape))
         if not aval.shape:
             return row
-        steps = [1 + between for _, _, between in padding_config]
+        emit, steps = self.emit, [1 + between for _, _, between in padding_config]
+        goes_along = row.direction is ALONG and is_wide(aval.shape) and steps[-1] == 1
+        padding = emit.spread(emit.cheap(value), aval.shape)
+        result = emit.copied(padding, ALONG if goes_along else ACROSS)
         kept = [
             [n for n in range(size) if 0 <= low + n * step < length]
             for size, length, (low, _, _), step in zip(
@@ -155,8 +156,13 @@ class Steps:
             )
         ]
         if all(kept):
-            part = row.view([*map(len, kept)], self._stepping([x[0] for x in kept], None))
+            part = emit.window(row, [*map(len, kept)], [x[0] for x in kept], [1] * aval.ndim)
             each = zip(padding_config, kept, steps, strict=True)
             starts = [low + x[0] * step for (low, _, _), x, step in each]
-            self.emit.fill(result, part, self._stepping(starts, steps))
+            emit.fill(result, part, emit.stepping(starts, steps))
         return result
+
+
+def _from(start: int, axis: int, rank: int) -> tuple[list[int], list[int]]:
+    """The starts and steps of a stretch along one axis."""
+    return [start * (n == axis) for n in range(rank)], [1] * rank

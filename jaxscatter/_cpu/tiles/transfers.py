@@ -6,7 +6,7 @@ import numpy as np
 from llvmlite import ir
 
 from jaxscatter._cpu.arithmetic import INT32, Arithmetic, declare
-from jaxscatter._cpu.tiles.emitter import LANES, LINE, Emitter, Place, Row, Word
+from jaxscatter._cpu.emitter import LANES, LINE, Emitter, Place, Word
 
 _SQUARE = 4  # every processor shuffles fastest within groups of four numbers
 
@@ -29,7 +29,7 @@ def load(
             (done, _) = emit.unflat(first, (width, _SQUARE))
             for n in range(lines):
                 line, lane = emit.unflat(emit.sum([done], [lines], n), (width, LANES))
-                _prefetch(emit, emit.moved(ahead(lane), line, LINE))
+                prefetch(emit, emit.moved(ahead(lane), line, LINE))
         narrow = Arithmetic(emit.builder, count)
         pieces = [narrow.load(emit.moved(x, first, dtype.itemsize), dtype, False) for x in starts]
         if count == 1:
@@ -42,18 +42,45 @@ def load(
             yield emit.sum([first], [1], column), vector
 
 
-def store(emit: Emitter, starts: Sequence[ir.Value], row: Row, place: Place = ()) -> None:
-    """The reverse of `load`, for the last axis of a row at a `place` along the others."""
-    for first, count in emit.chunks(row.shape[-1], _SQUARE):
-        columns = [row.at((*place, emit.sum([first], [1], n))) for n in range(count)]
-        squares = _transposed(emit.math, (columns * _SQUARE)[:_SQUARE])
+type Combine = Callable[[Arithmetic, ir.Value, ir.Value], ir.Value]  # an old vector and a new one
+
+
+def store(
+    emit: Emitter,
+    starts: Sequence[ir.Value],
+    column: Callable[[Place], ir.Value],
+    width: int,
+    dtype: np.dtype,
+    combine: Combine | None = None,
+) -> None:
+    """The reverse of `load`. Lanes with the same start are stored in order."""
+    for first, count in emit.chunks(width, _SQUARE):
+        columns = [column((emit.sum([first], [1], n),)) for n in range(count)]
+        squares = _transposed(emit.math, (columns * _SQUARE)[:_SQUARE]) if count > 1 else None
+        narrow = Arithmetic(emit.builder, count)
         for lane, start in enumerate(starts):
-            picks = [lane - lane % _SQUARE + n for n in range(count)]
-            piece = emit.math.shuffle(squares[lane % _SQUARE], picks)
-            emit.builder.store(piece, emit.moved(start, first, row.dtype.itemsize), align=1)
+            address = emit.moved(start, first, dtype.itemsize)
+            if squares:
+                picks = [lane - lane % _SQUARE + n for n in range(count)]
+                piece = narrow.shuffle(squares[lane % _SQUARE], picks)
+            else:
+                piece = narrow.shuffle(columns[0], [lane])
+            if combine:
+                piece = combine(narrow, narrow.load(address, dtype, repeats=False), piece)
+            emit.builder.store(piece, address, align=1)
 
 
-def _prefetch(emit: Emitter, address: ir.Value) -> None:
+def folded(math: Arithmetic, vectors: Sequence[ir.Value], combine: Combine) -> ir.Value:
+    """A vector whose lane n joins all the lanes of vector n."""
+    while (half := len(vectors) // 2) > 0:
+        low = [n + LANES - half if n & half else n for n in range(LANES)]
+        picks = low, [n + half for n in low]
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [combine(math, *(math.shuffle(x, own, y) for own in picks)) for x, y in pairs]
+    return vectors[0]
+
+
+def prefetch(emit: Emitter, address: ir.Value) -> None:
     """Any address will do, since this never faults."""
     arguments = [address, INT32(0), INT32(3), INT32(1)]
     function = declare(emit.builder.module, "llvm.prefetch.p0", arguments, ir.VoidType())

@@ -1,20 +1,18 @@
 """A product's slopes and a stable order, by kernels that visit each position's values in turn."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxscatter._dtypes import arithmetic_dtype
+from jaxscatter._dtypes import arithmetic_dtype, position_dtype
 from jaxscatter._lowering.backends import native
-from jaxscatter._positions import apply_mode, ordinals
-from jaxscatter._primitives.definitions import full, scatter
-from jaxscatter._primitives.duplicates import count
+from jaxscatter._positions import apply_mode
 from jaxscatter._primitives.edges import DIRECT
-from jaxscatter._primitives.ordering import layout_of
 from jaxscatter._primitives.product import Scaled, multiply, split, unit
-from jaxscatter._reductions import UPDATE
 
 
 def _uniform(value: Any, dtype: np.dtype, where: native.Where) -> tuple[jax.Array, np.dtype]:
@@ -45,17 +43,20 @@ def slopes(
     return [*forward[:2], *(jnp.where(in_range, part, 0) for part in backward[2:])]
 
 
-def _take_place(cursor: jax.Array, _: jax.Array) -> tuple[jax.Array, ...]:
-    return cursor + 1, cursor
+def counting_sort(keys: jax.Array, length: int) -> list[jax.Array]:
+    """The stable order of a list of keys in `range(length)`, and the offsets of each key in it."""
+    from jaxscatter._cpu import sorting  # imports LLVM
+
+    sizes = sorting.Sizes.of(len(keys), length)
+    (count, place), arguments = sorting.plans(sizes, keys.dtype), [jnp.array(sizes, np.int64), keys]
+    return native.launch(place, arguments + native.launch(count, arguments, {}), {})
 
 
-def counting_sort(keys: jax.Array, *, length: int) -> jax.Array:
-    layout, indexing = layout_of(keys, length)
-    where = native.Where([keys[..., None]], layout, indexing)
-    counts = count(keys[..., None], layout, indexing)
-    cursors = jnp.cumsum(counts, layout.outer, counts.dtype) - counts
-    _, places = native.sweep(
-        _take_place, [(cursors, counts.dtype)], (), where, records=[counts.dtype]
-    )
-    own, unique = full(layout.values, ordinals(layout)), indexing.resolved(unique=True)
-    return scatter(jnp.zeros_like(own), own, places[..., None], unique, UPDATE)
+def stable_order(keys: jax.Array, *, length: int) -> jax.Array:
+    """Several lists are sorted as one, each with keys of its own."""
+    *lists, size = keys.shape
+    count, dtype = math.prod(lists), position_dtype(size)
+    numbers = lax.iota(position_dtype(count * max(size, length)), count)[:, None]
+    joined = keys.reshape(count, size).astype(numbers.dtype) + numbers * length
+    order = counting_sort(joined.ravel(), count * length)[0].reshape(count, size)
+    return (order - (numbers * size).astype(order.dtype)).astype(dtype).reshape(keys.shape)

@@ -1,26 +1,17 @@
-"""An edge program as one generated loop on the CPU, beside the scatters of its writes.
+"""An edge program as generated loops on the CPU.
 
-The loop does every read, the body, and the writes that need no index. What goes through an index
-it leaves in a block of rows, which a scatter then takes while they are still in the cache. So each
-position's updates keep their order, whatever the number of threads.
+A loop does every read and the body. `division` says whether it writes the tables too, or leaves a
+block of rows at a time for the scatter kernels.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
-from jaxscatter._layout import Shape
-from jaxscatter._lowering.backends import blocks, native
 from jaxscatter._lowering.logs import Log
 from jaxscatter._lowering.passes import strict
 from jaxscatter._lowering.target import Target
-from jaxscatter._meshes import varying_alike
-from jaxscatter._primitives.definitions import full, scatter
-from jaxscatter._primitives.guards import Guard
 from jaxscatter._program import Body, Program
 from jaxscatter._reductions import ADD, MAX, MIN
 
@@ -61,72 +52,15 @@ def _why_not(
     return translation.why_not(program, operands)
 
 
-def _starts(
-    program: Program, target: Target, loop: Any, arguments: Sequence[Any], starts: Sequence[Any]
-) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
-    """Of the loop's results that outlast a block, and of the writes through an index."""
-    earlier = [x for x in arguments if x is not None]
-
-    def started(start: Any, shape: Shape, dtype: np.dtype) -> jax.Array:
-        if start.shape == shape:
-            return full(shape, start.astype(dtype))
-        earlier.append(native.fresh_copy(jnp.array(start, ndmin=len(shape)), shape, dtype, earlier))
-        return earlier[-1]
-
-    kept, tables = (
-        {n: started(x, loop.arrays[n].shape, x.dtype) for n, x in loop.starts.items()},
-        {},
-    )
-    for number, start in enumerate(starts):
-        write = program.writes[number]
-        if write.index is not None and write.reduction:
-            dtype = blocks.Result.of(program, number, target).dtype
-            first = write.reduction.identity(dtype) if start is None else start
-            tables[number] = started(first, write.shape, dtype)
-    return kept, tables
-
-
 def run(program: Program, target: Target, *operands: jax.Array) -> list[jax.Array]:
-    from jaxscatter._cpu.tiles import plans
-    from jaxscatter._lowering.backends.translation import Translation
+    from jaxscatter._lowering.backends import division, launches  # imports LLVM
 
-    own = Translation(program, operands)
-    loop, plan = own.loop, plans.plan(own.loop)
-    OUTCOMES.add(((program.body, program.grid.edges), loop.edges))
-
-    def like_operands(x: jax.Array) -> jax.Array:
-        return varying_alike(x, *operands)[0]
-
-    def scattered(number: int, table: jax.Array, found: Sequence[jax.Array]) -> jax.Array:
-        write = program.writes[number]
-        assert write.index is not None and write.reduction
-        indexing = program.indexing(write.index).replace(order="any")
-        values, indices = found[own.writes[number]], found[own.coordinates[write.index]]
-        where = values.astype(table.dtype), indices, indexing
-        return scatter(table, *where, write.reduction, include_self=write.counts_start)
-
-    def turn(state: Any) -> Any:
-        done, kept, tables = state
-        first = jnp.minimum(done, loop.length - loop.edges)
-        is_new = first + lax.iota(done.dtype, loop.edges) >= done
-        inputs = [first, *(is_new if x is None else x for x in arguments)]
-        found = native.launch(plan, [*inputs, *kept.values()], dict(enumerate(kept, len(inputs))))
-        found = list(map(like_operands, found))
-        for check, numbers in own.checks:
-            guard = Guard([found[n] for n in numbers], check.sizes, (), check.indexing)
-            strict.raise_if_bad(guard)
-        tables = {number: scattered(number, table, found) for number, table in tables.items()}
-        return done + loop.edges, {n: found[n] for n in kept}, tables
-
-    # XLA would move a broadcast into the loop, and fill the whole array at each turn.
-    arguments = lax.optimization_barrier(own.arguments)
-    kept, tables = _starts(program, target, loop, arguments, program.starts(operands))
-    state: Any = jnp.zeros((), np.int64), *jax.tree.map(like_operands, (kept, tables))
-    _, kept, tables = lax.while_loop(lambda state: state[0] < loop.length, turn, state)
-    results = (
-        tables[number] if number in tables else loop.joined(n, kept[n])
-        for number, n in enumerate(own.writes)
-    )
-    return [
-        x.reshape(w.shape).astype(w.dtype) for x, w in zip(results, program.writes, strict=True)
-    ]
+    results: dict[int, jax.Array] = {}
+    block = program.grid.edges
+    for writes in division.passes(program, target):
+        own, used = program.only(writes)
+        launch = launches.Launch(own, target, [operands[n] for n in used])
+        results.update(zip(writes, launch.results(), strict=True))
+        block = min(block, launch.loop.edges)
+    OUTCOMES.add(((program.body, program.grid.edges), block))
+    return [results[n] for n in range(len(program.writes))]

@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,14 +19,28 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxscatter import _jaxprs
+from jaxscatter._cpu.emitter import LANES, strides
 from jaxscatter._cpu.formats import MOST_RESULTS
 from jaxscatter._cpu.tiles import steps
-from jaxscatter._cpu.tiles.emitter import LANES, strides
-from jaxscatter._cpu.tiles.loop import Direct, Loop, Products, Shared, Table, Total
+from jaxscatter._cpu.tiles.folds import MOST_SUMMED_ALONG
+from jaxscatter._cpu.tiles.loop import (
+    Direct,
+    IsNew,
+    Loop,
+    Operand,
+    Products,
+    Result,
+    Scattered,
+    Shared,
+    Table,
+    Total,
+)
 from jaxscatter._dtypes import decode_fill, position_dtype
 from jaxscatter._jaxprs import aval_of
 from jaxscatter._layout import Indexing, Shape
 from jaxscatter._lowering.backends import blocks, native
+from jaxscatter._lowering.backends.division import Division, written_indices
+from jaxscatter._lowering.target import Target
 from jaxscatter._meshes import NO_MESH
 from jaxscatter._positions import apply_mode
 from jaxscatter._primitives.composition import accumulator, summed_product
@@ -38,7 +53,7 @@ from jaxscatter._samples import LONGEST_PLAIN_SUM
 _MOST_TASKS = 64
 _MOST_SCRATCH_BYTES = 4 << 20  # for each thread
 _LARGEST_MATRIX = 1 << 17  # elements. A larger one leaves the cache between tiles.
-_VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
+_VIEWS = ("broadcast_in_dim", "reshape", "squeeze")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +82,7 @@ def why_not(program: Program, operands: Sequence[Any]) -> str | None:
     if LANES * blocks.temporary_bytes(program, operands) > _MOST_SCRATCH_BYTES * program.grid.edges:
         return "its rows are too long"
     checked = {id(x) for check in range_checks(program) for x in check.indices}
-    if len(program.writes) + len(_scattered(program)) + len(checked) > MOST_RESULTS:
+    if len(program.writes) + len(written_indices(program)) + len(checked) > MOST_RESULTS:
         return "it has too many results"
     jaxpr = program.body.flat.jaxpr
     pairs = zip(jaxpr.invars, program.reads, operands, strict=False)
@@ -87,11 +102,6 @@ def why_not(program: Program, operands: Sequence[Any]) -> str | None:
     )
 
 
-def _scattered(program: Program) -> list[int]:
-    """The indices that are written through."""
-    return sorted({write.index for write in program.writes if write.index is not None})
-
-
 def _with_shared_work_hoisted(jaxpr: Jaxpr, shared: Sequence[Var]) -> Jaxpr:
     """Takes as inputs what is computed from `shared` inputs alone. Views of those stay inside."""
     same, hoisted = set(shared), set[Var]()
@@ -103,6 +113,41 @@ def _with_shared_work_hoisted(jaxpr: Jaxpr, shared: Sequence[Var]) -> Jaxpr:
     return _with_inputs(jaxpr.replace(eqns=inside), _jaxprs.free_variables(inside, jaxpr.outvars))
 
 
+def _with_matrices_turned(jaxpr: Jaxpr, shared: Sequence[Var]) -> Jaxpr:
+    """Transposes each shared factor of a product, so that its vectors can run along its rows."""
+    same = set(shared)
+    for step in jaxpr.eqns:
+        same.update(step.outvars if same.issuperset(_jaxprs.variables(step.invars)) else ())
+
+    def turned(side: int, params: Any, *factors: jax.Array) -> jax.Array:
+        contracted, batch = (list(pair) for pair in params["dimension_numbers"])
+        matrix = factors[side]
+        free = [n for n in range(matrix.ndim) if n not in (*contracted[side], *batch[side])]
+        is_few = math.prod(matrix.shape[n] for n in free) <= MOST_SUMMED_ALONG
+        order = [
+            *batch[side],
+            *([*free, *contracted[side]] if is_few else [*contracted[side], *free]),
+        ]
+        for axes in contracted, batch:
+            axes[side] = tuple(map(order.index, axes[side]))
+        own = (lax.transpose(x, order) if n == side else x for n, x in enumerate(factors))
+        numbers = tuple(contracted), tuple(batch)
+        return lax.dot_general_p.bind(*own, **params | {"dimension_numbers": numbers})
+
+    def expansion(step: JaxprEqn) -> Any:
+        if (
+            step not in products
+            or (sides := [isinstance(x, Var) and x in same for x in step.invars]).count(True) != 1
+        ):
+            return None
+        function = partial(turned, sides.index(True), step.params)
+        with jax.sharding.use_abstract_mesh(NO_MESH):
+            return jax.make_jaxpr(function)(*map(aval_of, step.invars))
+
+    products = {x for x in jaxpr.eqns if x.primitive is lax.dot_general_p}
+    return _jaxprs.expanded(jaxpr, expansion)[0]
+
+
 def _with_inputs(jaxpr: Jaxpr, inputs: Sequence[Var]) -> Jaxpr:
     return jaxpr.replace(constvars=[], invars=inputs)
 
@@ -111,34 +156,40 @@ class Translation:
     """A program's loop, and which of its results is which.
 
     Attributes:
-      arguments: the loop's operands. `None` stands for whether each edge of a block is new.
+      arguments: the arrays of the loop's operands.
       writes: the number of the result for each write. Writes of the same rows share one.
-      coordinates: the same for each index that is written through.
+      coordinates: the same for each index whose writes are left to the scatter kernels.
       checks: each range check, with the results that hold its indices.
     """
 
-    def __init__(self, program: Program, operands: Sequence[jax.Array]):
-        self._program, self._checks = program, list(range_checks(program))
+    def __init__(self, program: Program, target: Target, operands: Sequence[jax.Array]):
+        self._program, self._target, self._checks = program, target, list(range_checks(program))
+        self.division, self._starts = Division.of(program, target), program.starts(operands)
+        is_inside = self.division.scatters
+        self._written_inside = written_indices(program) if is_inside else []
+        self._left_for_scatters = [] if is_inside else written_indices(program)
         self._block = self._block_length()
         jaxpr, ports, arrays = self._traced(operands)
         shared = [x for x in jaxpr.invars if isinstance(ports[x], Shared)]
+        jaxpr = _with_matrices_turned(jaxpr, shared)
         inside = _with_shared_work_hoisted(jaxpr, shared)
         hoisted = [x for x in inside.invars if x not in ports]
         outside = Body(_with_inputs(jaxpr.replace(outvars=hoisted), shared))
         found = outside.apply(*(jnp.reshape(arrays[x], aval_of(x).shape) for x in shared))
         arrays.update(zip(hoisted, found, strict=True))
-        self.arguments = [arrays[x] for x in inside.invars]
+        self.arguments = [arrays[x] for x in inside.invars if ports.get(x) != IsNew()]
 
         outputs, results = iter(inside.outvars), dict[Any, Any]()
 
-        def number(result: Direct | Total | Products) -> int:
+        def number(result: Result) -> int:
             atoms = list(itertools.islice(outputs, 1 + isinstance(result, Products)))
-            return results.setdefault((result, *map(id, atoms)), (len(results), result, atoms))[0]
+            key = len(results) if isinstance(result, Scattered) else (result, *map(id, atoms))
+            return results.setdefault(key, (len(results), result, atoms))[0]
 
-        positions = [next(outputs) for _ in program.indices]
+        positions = [next(outputs) for _ in (*program.indices, *self._written_inside)]
         self.coordinates = {
             n: number(Direct(program.indices[n].indexing.outer, whole=False))
-            for n in _scattered(program)
+            for n in self._left_for_scatters
         }
         self.checks = [
             (x, [number(Direct(0, whole=False)) for _ in x.indices]) for x in self._checks
@@ -154,8 +205,14 @@ class Translation:
                 program.grid.edges,
                 edges=self._block,
                 task_edges=self._block,
+                is_sorted=self.division.sorted_by is not None,
             )
         )
+
+    @property
+    def is_one_call(self) -> bool:
+        """Whether it needs no blocks."""
+        return self.division.scatters or not self._indices_out
 
     @property
     def _half_budget(self) -> int:
@@ -167,11 +224,13 @@ class Translation:
     def _indices_out(self) -> list[_jaxprs.Atom]:
         outputs = self._program.body.flat.jaxpr.outvars
         checked = (x for check in self._checks for x in check.indices)
-        return [*(outputs[n] for n in _scattered(self._program)), *checked]
+        return [*(outputs[n] for n in self._left_for_scatters), *checked]
 
     def _block_length(self) -> int:
         """Whole tiles. If those do not divide the edges, the last block overlaps its neighbour."""
         program, length = self._program, self._program.grid.edges
+        if self.is_one_call:
+            return length
         rows = zip(
             program.writes, program.body.flat.jaxpr.outvars[len(program.indices) :], strict=True
         )
@@ -184,8 +243,10 @@ class Translation:
     def _in_tasks(self, loop: Loop) -> Loop:
         """Their number depends on shapes alone, and so do the bits of the sums that they share."""
         each = zip(loop.arrays, loop.results, strict=True)
-        task_bytes = sum(bytes_of(x) for x, result in each if not isinstance(result, Direct))
-        tasks = min(_MOST_TASKS, max(1, self._half_budget // max(1, task_bytes)))
+        task_bytes = sum(bytes_of(x) for x, result in each if isinstance(result, Total | Products))
+        tasks = self.division.copies or min(
+            _MOST_TASKS, max(1, self._half_budget // max(1, task_bytes))
+        )
         loop = dataclasses.replace(loop, task_edges=-(-loop.edges // (LANES * tasks)) * LANES)
         wide = tuple(map(_for_long_sums, loop.results))
         if wide != loop.results and loop.length > LONGEST_PLAIN_SUM * LANES * loop.tasks:
@@ -197,8 +258,14 @@ class Translation:
         is_large = self._program.written_rows[number].size > LANES
         return summed_product(self._program, number) if is_large else None
 
-    def _result(self, number: int) -> Direct | Total | Products:
+    def _result(self, number: int) -> Result:
         program, write = self._program, self._program.writes[number]
+        if write.index in self._written_inside:
+            assert write.index is not None and write.reduction
+            position = len(program.indices) + self._written_inside.index(write.index)
+            table, start = self._table(write.index, write.shape, position), self._starts[number]
+            dtype = blocks.Result.of(program, number, self._target).dtype
+            return Scattered(table, write.reduction, dtype, start is None or start.size == 1)
         if write.index is not None or program.spans(write, write.shape):
             return Direct(program.axis(write), whole=write.index is None)
         assert write.reduction
@@ -208,15 +275,20 @@ class Translation:
         wide = accumulator(write, program.written_rows[number].dtype)
         return Total(write.reduction, wide if write.reduction.rounds else write.dtype)
 
-    def _operand(self, number: int, x: jax.Array) -> Shared | Direct | Table:
+    def _operand(self, number: int, x: jax.Array) -> Operand:
         read = self._program.reads[number]
         if read.index is None:
             return Direct(read.axis, True) if self._program.spans(read, x.shape) else Shared()
-        index = self._program.indices[read.index]
+        drops = self._program.indices[read.index].indexing.mode == "drop"
+        fill = decode_fill(read.fill, x.dtype).tobytes() if drops else None
+        return self._table(read.index, x.shape, read.index, fill)
+
+    def _table(self, number: int, shape: Shape, position: int, fill: bytes | None = None) -> Table:
+        index = self._program.indices[number]
         axis, rank = index.indexing.outer, len(index.sizes)
-        shape = (*x.shape[:axis], math.prod(index.sizes), *x.shape[axis + rank :])
-        fill = decode_fill(read.fill, x.dtype).tobytes() if index.indexing.mode == "drop" else None
-        return Table(shape, axis, read.index, fill)
+        return Table(
+            (*shape[:axis], math.prod(index.sizes), *shape[axis + rank :]), axis, position, fill
+        )
 
     def _traced(
         self, operands: Sequence[jax.Array]
@@ -229,7 +301,7 @@ class Translation:
             closed = jax.make_jaxpr(self._body)(ShapedArray((), bool), *rows)
         jaxpr = _with_inputs(closed.jaxpr, [*closed.jaxpr.constvars, *closed.jaxpr.invars])
         jaxpr, _ = _jaxprs.merged(_jaxprs.inlined(jaxpr, _jaxprs.is_any_call), lambda _: True)
-        ports = [*[Shared()] * len(closed.consts), Direct(0, whole=False)]
+        ports = [*[Shared()] * len(closed.consts), IsNew()]
         ports += itertools.starmap(self._operand, enumerate(operands))
         arrays = *closed.consts, None, *operands
         return (
@@ -250,10 +322,13 @@ class Translation:
             outvars=[*jaxpr.outvars[:count], *leaving, *itertools.chain(*written)]
         )
         found = iter(native.evaluate(Body(_without_guards(jaxpr)), rows))
-        outputs: list[Any] = []
-        for number, (index, x) in enumerate(zip(program.indices, found, strict=False)):
-            is_read = any(read.index == number for read in program.reads)
-            outputs.append(_position(x, index) if is_read else 0)
+        positions = [position(x, index) for index, x in zip(program.indices, found, strict=False)]
+        read = {x.index for x in program.reads}
+        outputs: list[Any] = [x if n in read else 0 for n, x in enumerate(positions)]
+        edges = program.grid.edges
+        repeats = edges % self._block or edges % LANES or self.division.sorted_by is not None
+        for x in (positions[n] for n in self._written_inside):
+            outputs.append(jnp.where(is_new, x, -1) if repeats else x)
         outputs += itertools.islice(found, len(leaving))
         for write, atoms in zip(program.writes, written, strict=True):
             reduction = None if program.spans(write, write.shape) else write.reduction
@@ -261,14 +336,21 @@ class Translation:
                 x = x.astype(
                     accumulator(write, x.dtype) if reduction and reduction.rounds else write.dtype
                 )
-                if reduction and reduction.rounds and program.grid.edges % self._block:
+                if (
+                    repeats
+                    and reduction
+                    and reduction.rounds
+                    and write.index not in self._written_inside
+                ):
                     x = jnp.where(is_new, x, neutral(reduction, x.dtype))
                 outputs.append(x)
         return outputs
 
 
-def _for_long_sums(result: Direct | Total | Products) -> Direct | Total | Products:
-    if isinstance(result, Direct) or (isinstance(result, Total) and not result.reduction.sums):
+def _for_long_sums(result: Result) -> Result:
+    if isinstance(result, Direct | Scattered) or (
+        isinstance(result, Total) and not result.reduction.sums
+    ):
         return result
     is_narrow = result.dtype == np.float32
     return dataclasses.replace(result, dtype=np.dtype(np.float64)) if is_narrow else result
@@ -283,7 +365,7 @@ def _without_guards(jaxpr: Jaxpr) -> Jaxpr:
     return _jaxprs.expanded(jaxpr.replace(eqns=equations), lambda _: None)[0]
 
 
-def _position(coordinates: jax.Array, index: Index) -> jax.Array:
+def position(coordinates: jax.Array, index: Index) -> jax.Array:
     """Along the indexed axes as one, or -1."""
     coordinates, in_range = apply_mode(coordinates, index.sizes, index.indexing)
     dtype = position_dtype(math.prod(index.sizes))
