@@ -12,7 +12,17 @@ import torch
 import tqdm
 from absl import app, flags, logging
 
-from benchmarks import contended, fused, harness, kernels, programs, reductions, report, small
+from benchmarks import (
+    allocator,
+    contended,
+    fused,
+    harness,
+    kernels,
+    programs,
+    reductions,
+    report,
+    small,
+)
 from benchmarks.inputs import DISTRIBUTIONS, Inputs
 
 SUITE = {
@@ -30,6 +40,7 @@ FAMILIES["Contended"] = contended.contended
 _USUAL = [name for name in FAMILIES if name != "Contended" or harness.ON_GPU]
 _NEW_PAGES_BYTES = 32 << 20  # from here glibc's malloc maps new pages for each result
 
+flags.adopt_module_key_flags(allocator)
 _FAMILIES = flags.DEFINE_list("families", _USUAL, "Which families to time.")
 _DISTRIBUTIONS = flags.DEFINE_list("distributions", list(DISTRIBUTIONS), "How indices are drawn.")
 _MATCH = flags.DEFINE_string("match", "", "Times only cases whose name has this pattern.")
@@ -53,6 +64,7 @@ def _for_gpu(name: str, inputs: Inputs, build: Callable[[], harness.Case]) -> ha
 
 
 def main(_: Sequence[str]) -> None:
+    allocator.select()
     logging.set_verbosity(logging.WARNING)
     warnings.filterwarnings("ignore", "Sparse")
     torch._dynamo.config.recompile_limit = 100
@@ -86,16 +98,17 @@ def main(_: Sequence[str]) -> None:
         jax.devices()[0].device_kind if harness.ON_GPU else f"{torch.get_num_threads()} threads"
     )
     setting = (
-        f"{machine}, jax {jax.__version__}, torch {torch.__version__}, "
+        f"{machine}, {allocator.name()}, jax {jax.__version__}, torch {torch.__version__}, "
         f"numpy {np.__version__}, seed {seed}"
     )
     pages = "" if harness.ON_GPU else f", and new pages are written at {write / 1e9:.0f} GB/s"
     head = f"{setting}. Memory is read at {read / 1e9:.0f} GB/s{pages}.\n\n{report.summary(groups)}"
     output = pathlib.Path(_OUTPUT.value)
     output.mkdir(parents=True, exist_ok=True)
-    (output / "results.md").write_text(f"{head}\nTimes are in ms.\n\n{report.cases(results)}")
-    report.chart(groups, setting, output / "chart.png")
-    print(f"{head}\nWrote results.md and chart.png in {output}.")
+    table, chart = allocator.file_name("results", "md"), allocator.file_name("chart", "png")
+    (output / table).write_text(f"{head}\nTimes are in ms.\n\n{report.cases(results)}")
+    report.chart(groups, setting, output / chart)
+    print(f"{head}\nWrote {table} and {chart} in {output}.")
 
 
 if __name__ == "__main__":

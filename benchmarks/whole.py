@@ -1,7 +1,6 @@
 """Checks and times whole programs under `accelerate` and under `jit`, and writes whole.md."""
 
 import dataclasses
-import os
 import pathlib
 import re
 import statistics
@@ -16,7 +15,7 @@ import torch
 from absl import app, flags, logging
 
 import jaxscatter as js
-from benchmarks import harness, report
+from benchmarks import allocator, harness, report
 from benchmarks.harness import JAX, OURS
 from benchmarks.inputs import DISTRIBUTIONS, Inputs
 from benchmarks.models import PROGRAMS, Program, Sizes
@@ -26,6 +25,7 @@ _LARGE = 16 * _MIB  # the memory mean covers steps with more temporaries than th
 _GPU_TOLERANCE = 1e-2  # matrix products are in TensorFloat-32 by default
 _FORWARD, _TRAINING = _PASSES = "forward", "training"
 
+flags.adopt_module_key_flags(allocator)
 _MATCH = flags.DEFINE_string("match", "", "Runs cases whose 'Field name pass' has this pattern.")
 _DISTRIBUTIONS = flags.DEFINE_list("distributions", list(DISTRIBUTIONS), "How indices are drawn.")
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "How many turns each contestant takes.", lower_bound=1)
@@ -164,15 +164,17 @@ def _summary(results: Sequence[Result]) -> str:
 
 
 def _setting() -> str:
-    machine = jax.devices()[0].device_kind
-    if not harness.ON_GPU:
-        tunables = os.environ.get("GLIBC_TUNABLES")
-        allocator = f"GLIBC_TUNABLES={tunables}" if tunables else "default allocator"
-        machine = f"{torch.get_num_threads()} threads, {allocator}"
-    return f"{machine}, jax {jax.__version__}, seed {_SEED.value}, scale {_SCALE.value:g}."
+    machine = (
+        jax.devices()[0].device_kind if harness.ON_GPU else f"{torch.get_num_threads()} threads"
+    )
+    return (
+        f"{machine}, {allocator.name()}, jax {jax.__version__}, "
+        f"seed {_SEED.value}, scale {_SCALE.value:g}."
+    )
 
 
 def main(_: Sequence[str]) -> int:
+    allocator.select()
     logging.set_verbosity(logging.WARNING)
     seed, memory_only = _SEED.value, _MEMORY_ONLY.value
     cases = [
@@ -207,8 +209,9 @@ def main(_: Sequence[str]) -> int:
     output = pathlib.Path(_OUTPUT.value)
     output.mkdir(parents=True, exist_ok=True)
     table = report.table(_HEADER, [x.cells() for x in results])
-    (output / "whole.md").write_text(f"{head}\n{table}")
-    print(f"\n{head}\nWrote whole.md in {output}.")
+    file_name = allocator.file_name("whole", "md")
+    (output / file_name).write_text(f"{head}\n{table}")
+    print(f"\n{head}\nWrote {file_name} in {output}.")
     return 1 if wrong else 0
 
 
