@@ -10,9 +10,13 @@ from benchmarks.models.arrays import edge_list, floats, integers, normal, unifor
 from benchmarks.models.program import Model, Program, Sizes
 
 
+def mesh_side(sizes):
+    return max(3, round(sizes.nodes ** (1 / 3)))
+
+
 def particle_mesh(sizes):
     """Cloud-in-cell gravity. The nodes are cells, and each particle has 8 edges."""
-    side, particles = max(3, round(sizes.nodes ** (1 / 3))), -(-sizes.edges // 8)
+    side, particles = mesh_side(sizes), -(-sizes.edges // 8)
     corners = np.array(list(itertools.product((0, 1), repeat=3)), np.int32)
 
     def accelerations(positions, batch):
