@@ -107,12 +107,17 @@ def _agree(ours: np.ndarray, theirs: np.ndarray, tolerance: float) -> bool:
     return len(ours) == len(theirs) and np.isfinite(error) and error <= tolerance * scale
 
 
+def agree(ours: Any, theirs: Any, tolerance: float) -> bool:
+    """Compares two trees of arrays or tensors."""
+    return all(_agree(*pair, tolerance) for pair in zip(_flat(ours), _flat(theirs), strict=True))
+
+
 def check(case: Case) -> tuple[list[str], int]:
     """The peers whose result differs from ours, and its bytes. Raises if ours is wrong."""
     ours = _flat(case.contestants[OURS]())
 
     def agrees(run: Callable[[], Any]) -> bool:
-        return all(_agree(*pair, case.tolerance) for pair in zip(ours, _flat(run()), strict=True))
+        return agree(ours, run(), case.tolerance)
 
     peers = {name: run for name, run in case.contestants.items() if name != OURS}
     differing = [name for name, run in peers.items() if not agrees(run)]

@@ -1,12 +1,15 @@
-"""Checks and times whole programs under `accelerate` and under `jit`, and writes whole.md."""
+"""Checks and times whole programs under `accelerate` beside their peers, and writes whole.md."""
 
 import dataclasses
+import itertools
 import pathlib
 import re
 import statistics
 import time
+import warnings
 import zlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,18 +19,27 @@ from absl import app, flags, logging
 
 import jaxscatter as js
 from benchmarks import allocator, harness, report
-from benchmarks.harness import JAX, OURS
+from benchmarks.harness import JAX, OURS, TORCH
 from benchmarks.inputs import DISTRIBUTIONS, Inputs
 from benchmarks.models import PROGRAMS, Program, Sizes
+from benchmarks.models.torch_versions import VERSIONS, tensors
 
 _MIB = 1 << 20
 _LARGE = 16 * _MIB  # the memory mean covers steps with more temporaries than this under jit
 _GPU_TOLERANCE = 1e-2  # matrix products are in TensorFloat-32 by default
 _FORWARD, _TRAINING = _PASSES = "forward", "training"
+_COMPILE = "compile"
+_IN_TORCH = {TORCH: "eager PyTorch", _COMPILE: "torch.compile"}
 
 flags.adopt_module_key_flags(allocator)
 _MATCH = flags.DEFINE_string("match", "", "Runs cases whose 'Field name pass' has this pattern.")
 _DISTRIBUTIONS = flags.DEFINE_list("distributions", list(DISTRIBUTIONS), "How indices are drawn.")
+_PEERS = flags.DEFINE_list("peers", [JAX], "jax, and any of torch (eager) and compile (PyTorch's).")
+flags.register_validator(
+    _PEERS,
+    lambda x: JAX in x and {*x} <= {JAX, *_IN_TORCH},
+    "takes jax, and may add torch, compile",
+)
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "How many turns each contestant takes.", lower_bound=1)
 _SEED = flags.DEFINE_integer("seed", 0, "If not 0, draws each case's shape and distribution.")
 _SCALE = flags.DEFINE_float("scale", 1, "Multiplies the number of edges.")
@@ -46,9 +58,26 @@ _HEADER = [
 ]
 
 
+def _torch_peers() -> list[str]:
+    return [peer for peer in _IN_TORCH if peer in _PEERS.value and not _MEMORY_ONLY.value]
+
+
+def _over_torch() -> str:
+    names = [_IN_TORCH[peer] for peer in _torch_peers()]
+    return f"Over {'the faster of ' * (len(names) > 1)}{' and '.join(names)}"
+
+
+def _header() -> list[str]:
+    times = [f"{_IN_TORCH[peer]} ms" for peer in _torch_peers()]
+    return [*_HEADER, *times, _over_torch()] if times else _HEADER
+
+
 @dataclasses.dataclass
 class Result:
-    """One case's figures, each by contestant. `times` is empty if it was not run, or was wrong."""
+    """One case's figures, each by contestant. `times` is empty if it was not run, or was wrong.
+
+    `left_out` has the reason for each of PyTorch's spellings that was not timed.
+    """
 
     program: Program
     kind: str
@@ -57,11 +86,17 @@ class Result:
     times: dict[str, float] = dataclasses.field(default_factory=dict)
     temporaries: dict[str, int] = dataclasses.field(default_factory=dict)
     compiling: dict[str, float] = dataclasses.field(default_factory=dict)
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)
     wrong: bool = False
 
     @property
     def speed(self) -> float:
         return self.times[JAX] / self.times[OURS]
+
+    @property
+    def speed_over_torch(self) -> float | None:
+        theirs = [self.times[peer] for peer in _IN_TORCH if peer in self.times]
+        return min(theirs) / self.times[OURS] if theirs else None
 
     @property
     def saving(self) -> float:
@@ -77,12 +112,15 @@ class Result:
             return [f"{x:.2f}" for x in (values[JAX] / unit, values[OURS] / unit, ratio)]
 
         untimed = ["", "", "wrong" if self.wrong else ""]
+        in_torch = [1e3 * self.times.get(peer, 0) for peer in _torch_peers()]
+        in_torch += [self.speed_over_torch] if in_torch else []
         return [
             *(self.program.field, self.program.name, self.kind, self.distribution),
             ", ".join(str(self.sizes[name]) for name in ("nodes", "edges", "features")),
             *(figures(self.times, 1e-3, self.speed) if self.times else untimed),
             *figures(self.temporaries, _MIB, self.saving),
             *figures(self.compiling, 1, self.compile_cost),
+            *(f"{x:.2f}" if x else "" for x in in_torch),
         ]
 
 
@@ -100,6 +138,30 @@ def _runner(function: Callable[..., Any], arguments: Sequence[Any]) -> Callable[
     if harness.ON_GPU:
         return lambda: function(*arguments)
     return lambda: jax.block_until_ready(function(*arguments))
+
+
+def _add_torch(case: harness.Case, result: Result, arguments: Sequence[Any]) -> None:
+    """Adds each spelling that runs and gives our result, and notes the others in `result`."""
+    version, arguments = VERSIONS[result.program.name], tensors(arguments)
+    sizes, training = Sizes(**result.sizes), result.kind == _TRAINING
+    ours = case.contestants[OURS]()
+    if _COMPILE in _torch_peers():
+        torch.compiler.reset()  # past its limit of recompilations, it would run them eagerly
+    for peer, spelling in itertools.product(_torch_peers(), version.spellings):
+        name = f"{peer}/{spelling}"
+        run = partial(version.call(spelling, sizes, training, peer == _COMPILE), *arguments)
+        try:
+            theirs = run()
+        except Exception as error:  # the compiler's failures have no common class
+            if peer != _COMPILE:
+                raise
+            reason = str(error).strip().partition("\n")[0]
+            result.left_out[name] = f"it raises {type(error).__name__}: {reason}"
+            continue
+        if harness.agree(ours, theirs, case.tolerance):
+            case.contestants[name] = run
+        else:
+            result.left_out[name] = "its result differs"
 
 
 def _run(program: Program, kind: str, inputs: Inputs | None, sizes: dict[str, int]) -> Result:
@@ -126,6 +188,8 @@ def _run(program: Program, kind: str, inputs: Inputs | None, sizes: dict[str, in
         except AssertionError:
             result.wrong = True
         else:
+            if _torch_peers() and program.name in VERSIONS:
+                _add_torch(case, result, arguments)
             result.times = harness.measure(case, _ROUNDS.value)
     return result
 
@@ -153,6 +217,11 @@ def _summary(results: Sequence[Result]) -> str:
         for name, group in groups.items()
     ]
     header = ["Programs", "Cases", "Faster by", "Less memory by", "Compiling, over jit"]
+    if _torch_peers():
+        header += ["Cases in PyTorch", _over_torch()]
+        for row, group in zip(rows, groups.values(), strict=True):
+            ratios = [x.speed_over_torch for x in group if x.speed_over_torch]
+            row += [len(ratios), figure(ratios)]
     text = (
         f"{report.table(header, rows)}\nMeans are geometric, with the worst case in brackets. "
         f"The memory mean covers training steps with over {_LARGE // _MIB} MiB of XLA temporaries "
@@ -163,12 +232,24 @@ def _summary(results: Sequence[Result]) -> str:
     return text
 
 
+def _left_out(results: Sequence[Result]) -> str:
+    notes = [
+        f"Left out {name} for {x.program.name} {x.kind} on {x.distribution}: {reason}."
+        for x in results
+        for name, reason in x.left_out.items()
+    ]
+    absent = dict.fromkeys(x.program.name for x in results if x.program.name not in VERSIONS)
+    if absent and _torch_peers():
+        notes.append(f"No PyTorch version: {', '.join(absent)}.")
+    return "".join(f"\n{note}\n" for note in notes)
+
+
 def _setting() -> str:
     machine = (
         jax.devices()[0].device_kind if harness.ON_GPU else f"{torch.get_num_threads()} threads"
     )
     return (
-        f"{machine}, {allocator.name()}, jax {jax.__version__}, "
+        f"{machine}, {allocator.name()}, jax {jax.__version__}, torch {torch.__version__}, "
         f"seed {_SEED.value}, scale {_SCALE.value:g}."
     )
 
@@ -176,6 +257,7 @@ def _setting() -> str:
 def main(_: Sequence[str]) -> int:
     allocator.select()
     logging.set_verbosity(logging.WARNING)
+    warnings.filterwarnings("ignore", "Sparse")
     seed, memory_only = _SEED.value, _MEMORY_ONLY.value
     cases = [
         (program, kind)
@@ -188,7 +270,7 @@ def main(_: Sequence[str]) -> int:
     # What is compiled does not depend on the indices' values.
     distributions = ["drawn"] if seed or memory_only else _DISTRIBUTIONS.value
     results, skipped = [], {}
-    print(report.table(_HEADER, []), end="", flush=True)
+    print(report.table(_header(), []), end="", flush=True)
     for program, kind in cases:
         if reason := program.missing():
             skipped[program.name] = reason
@@ -203,12 +285,12 @@ def main(_: Sequence[str]) -> int:
             print(f"| {' | '.join(results[-1].cells())} |", flush=True)
 
     wrong = [f"{x.program.name} {x.kind} on {x.distribution}" for x in results if x.wrong]
-    head = f"{_setting()}\n\n{_summary(results)}"
+    head = f"{_setting()}\n\n{_summary(results)}{_left_out(results)}"
     head += "".join(f"\nSkipped {name}: {reason}.\n" for name, reason in skipped.items())
     head += "".join(f"\nWrong: {name} differs from jit, and was not timed.\n" for name in wrong)
     output = pathlib.Path(_OUTPUT.value)
     output.mkdir(parents=True, exist_ok=True)
-    table = report.table(_HEADER, [x.cells() for x in results])
+    table = report.table(_header(), [x.cells() for x in results])
     file_name = allocator.file_name("whole", "md")
     (output / file_name).write_text(f"{head}\n{table}")
     print(f"\n{head}\nWrote {file_name} in {output}.")
