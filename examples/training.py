@@ -42,12 +42,12 @@ class Graph(NamedTuple):
 Model = Callable[[Any, Any, Sequence[Any]], jax.Array]
 
 
-def digits_graph() -> dict[str, np.ndarray]:
+def digits_graph(neighbours: int) -> dict[str, np.ndarray]:
     from sklearn.datasets import load_digits
     from sklearn.neighbors import kneighbors_graph
 
     pixels, labels = load_digits(return_X_y=True)
-    nearest = kneighbors_graph(pixels, n_neighbors=10)
+    nearest = kneighbors_graph(pixels, n_neighbors=neighbours)
     senders, receivers = (nearest + nearest.T).nonzero()
     order = np.random.default_rng(0).permutation(len(labels))
     train = np.concatenate([order[labels[order] == digit][:10] for digit in range(10)])
@@ -61,10 +61,10 @@ def digits_graph() -> dict[str, np.ndarray]:
     } | splits
 
 
-def load() -> Graph:
-    """Each node's features are scaled to sum to 1."""
+def load(neighbours: int = 10) -> Graph:
+    """Each node's features are scaled to sum to 1. `neighbours` is for the default graph."""
     logging.set_verbosity(logging.WARNING)
-    stored = dict(np.load(_GRAPH.value)) if _GRAPH.value else digits_graph()
+    stored = dict(np.load(_GRAPH.value)) if _GRAPH.value else digits_graph(neighbours)
     features = stored["features"].astype(np.float32)
     features /= np.maximum(abs(features).sum(1, keepdims=True), 1e-12)
     nodes, words = features.shape

@@ -50,3 +50,13 @@ def test_graph_network_learns(example):
     (ours, kernels), (builtin, _) = re.findall(pattern, output)
     assert float(ours) > 90 and abs(float(ours) - float(builtin)) < 2
     assert int(kernels) > 0
+
+
+@pytest.mark.exhaustive
+def test_unchanged_model_is_accelerated():
+    assert "jaxscatter" not in (ROOT / "examples" / "message_passing.py").read_text()
+    small = "--neighbours=10", "--hidden=32", "--steps=2"
+    output = output_of(start_python("examples/accelerate_model.py", *small, PYTHONPATH=str(ROOT)))
+    before, after = map(float, re.findall(r"temporary memory ([\d.]+) MiB", output))
+    assert "the gradients agree" in output
+    assert before > 2 * after
