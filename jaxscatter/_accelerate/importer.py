@@ -46,10 +46,16 @@ def imported(jaxpr: Jaxpr, opens: Callable[[JaxprEqn], bool]) -> tuple[Jaxpr, di
             return jax.make_jaxpr(function)(*map(aval_of, equation.invars))
 
     jaxpr, simplified = _jaxprs.expanded(jaxpr, expansion)
-    jaxpr, merged = _jaxprs.merged(_jaxprs.without_dead_code(jaxpr), axes.has_rule)
+    jaxpr, merged = tidied(jaxpr)
     for later in (simplified, merged):
         called = {old: later.get(x, x) if isinstance(x, Var) else x for old, x in called.items()}
-    return _with_own_broadcasts(jaxpr), called
+    return jaxpr, called
+
+
+def tidied(jaxpr: Jaxpr) -> tuple[Jaxpr, dict[Var, Atom]]:
+    """Without dead or equal equations, and what stands for the results of the equal ones."""
+    jaxpr, names = _jaxprs.merged(_jaxprs.without_dead_code(jaxpr), axes.has_rule)
+    return _with_own_broadcasts(jaxpr), names
 
 
 def is_repeat(equation: JaxprEqn) -> bool:

@@ -69,7 +69,7 @@ def _task(
     memory = list(map(Memory, (*operands, *results), spare))
 
     def edges_from(place: Word) -> Edges:
-        """A block's last tile moves back to be whole. A task's last may reach into the next task."""
+        """A block's last tile moves back to be whole. A task's last may reach past its end."""
         own = emit.lesser(place, emit.sum([first], [1], loop.edges - LANES))
 
         def lane_of(x: Word) -> ir.Value:
