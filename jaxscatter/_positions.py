@@ -21,7 +21,9 @@ def apply_mode(indices: jax.Array, sizes: Shape, indexing: Indexing) -> tuple[ja
     signed = jnp.issubdtype(indices.dtype, np.signedinteger)
     width = max(indices.dtype.itemsize, *(position_dtype(size).itemsize for size in sizes))
     indices, unsigned = indices.astype(f"{'i' if signed else 'u'}{width}"), f"u{width}"
-    limit = lax.expand_dims(jnp.array(sizes, indices.dtype), range(indices.ndim - 1))
+    # A single number stays a literal, which the compilers of bodies can fold.
+    limit = jnp.array(sizes[0] if len(sizes) == 1 else sizes, indices.dtype)
+    limit = lax.expand_dims(limit, range(indices.ndim - limit.ndim))
     wraps = indexing.wrap_negative and signed
     if indexing.mode == "wrap":
         indices = jnp.remainder(indices, limit)

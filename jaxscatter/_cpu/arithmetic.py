@@ -60,6 +60,8 @@ class Arithmetic:
 
     def constant(self, value: np.ndarray) -> ir.Value:
         """Keeps every bit of a real number."""
+        if value.dtype in (np.float32, np.float64) and not np.isnan(value):
+            return self._constant(value, self.type_of(value.dtype))
         bits = self._constant(value.view(f"u{value.itemsize}"), self._integers(8 * value.itemsize))
         return self.builder.bitcast(bits, self.type_of(value.dtype))
 
@@ -222,6 +224,8 @@ class Arithmetic:
                 return builder.bitcast(x[0], self.type_of(result))
             case "neg":
                 return builder.fneg(x[0]) if inexact else builder.neg(x[0])
+            case "multiply_add":
+                return self.multiply_add(*x, dtype)
             case "exp":
                 return self._exp(x[0], dtype)
             case "broadcast_in_dim" | "stop_gradient":
@@ -255,6 +259,10 @@ class Arithmetic:
         Comparing in both orders gives two answers that differ only in those cases.
         """
         builder, bits = self.builder, self._integers(8 * dtype.itemsize)
+        if isinstance(y, ir.Constant) and not math.isnan(bound := y.constant[0].constant):
+            takes_tie = (math.copysign(1, bound) > 0) == (name == "max")
+            relation = (">" if name == "min" else "<") + "=" * takes_tie
+            return builder.select(builder.fcmp_ordered(relation, x, y), y, x)
         relation = "<" if name == "min" else ">"
         first, second = (
             builder.bitcast(builder.select(builder.fcmp_ordered(relation, a, b), a, b), bits)
@@ -326,14 +334,14 @@ class Arithmetic:
             return self._constant(value, x.type)
 
         rounder = constant(1.5 * 2.0**info.nmant)  # adding it leaves an integer in the lowest bits
-        biased = builder.fadd(builder.fmul(x, constant(1 / math.log(2))), rounder)
+        biased = self.multiply_add(x, constant(1 / math.log(2)), rounder, dtype)
         n, rest = builder.fsub(biased, rounder), x
         for piece in (0.693359375, -2.1219444005469058e-4):  # log(2), with exact first products
-            rest = builder.fsub(rest, builder.fmul(n, constant(piece)))
+            rest = self.multiply_add(n, constant(-piece), rest, dtype)
         degree = 7 if info.bits == 32 else 13
         series = constant(1 / math.factorial(degree))
         for power in reversed(range(degree)):
-            series = builder.fadd(builder.fmul(series, rest), constant(1 / math.factorial(power)))
+            series = self.multiply_add(series, rest, constant(1 / math.factorial(power)), dtype)
         bits = self._integers(info.bits)
         exponent = builder.shl(builder.bitcast(biased, bits), self._constant(info.nmant, bits))
         result = builder.bitcast(builder.add(builder.bitcast(series, bits), exponent), x.type)

@@ -14,16 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
+from jax.extend.core import Primitive
 
 from jaxscatter._program import Body
 
 type Number = jax.Array
 
+_multiply_add_p = Primitive("multiply_add")  # one instruction, where the processor has it
+_multiply_add_p.def_abstract_eval(lambda x, *_: x)
+
 
 def _polynomial(x: Number, coefficients: Sequence[float]) -> Number:
     """The constant term comes first."""
     return functools.reduce(
-        lambda total, next_: total * x + next_,
+        lambda total, next_: _multiply_add_p.bind(total, x, np.array(next_, x.dtype)),
         coefficients[-2::-1],
         jnp.full_like(x, coefficients[-1]),
     )

@@ -12,7 +12,7 @@ from jaxscatter._cpu.arithmetic import INT32, WORD, Arithmetic
 from jaxscatter._cpu.emitter import LANES, Word, filled_with, word
 from jaxscatter._cpu.nests import Plan
 from jaxscatter._cpu.tiles.loop import Direct, IsNew, Loop, Operand, Result, Scattered, Table
-from jaxscatter._cpu.tiles.rows import Row, RowEmitter
+from jaxscatter._cpu.tiles.rows import ACROSS, Row, RowEmitter
 from jaxscatter._cpu.tiles.tile import Edges, Memory, Tile
 from jaxscatter._dtypes import decode_fill, position_dtype
 from jaxscatter._jaxprs import aval_of
@@ -85,16 +85,16 @@ def _task(
             )
             return builder.zext(found, emit.math.type_of(np.dtype(bool)))
 
-        def numbers(start: Word) -> Row:
-            if loop.is_sorted:
-                dtype = position_dtype(loop.length + 1)
-                vector = emit.math.load(emit.moved(order, own, dtype.itemsize), dtype, False)
-            else:
-                dtype, lowest = np.dtype(np.int64), builder.sub(own, word(start))
-                vector = builder.add(emit.everywhere(lowest, WORD), emit.lane_numbers(WORD))
-            return Row((), dtype, lambda _: vector)
+        def places(start: Word) -> Row:
+            lowest = emit.everywhere(builder.sub(own, word(start)), WORD)
+            return Row(
+                (), np.dtype(np.int64), lambda _: builder.add(lowest, emit.lane_numbers(WORD))
+            )
 
-        return Edges(numbers(0), numbers(first), Row((), np.dtype(bool), is_new, cost=1))
+        dtype, numbers = position_dtype(loop.length + 1), places(0)
+        if order is not None:
+            numbers = emit.row_at(emit.moved(order, own, dtype.itemsize), (), dtype, ACROSS)
+        return Edges(places(0), places(first), numbers, Row((), np.dtype(bool), is_new, cost=1))
 
     with emit.between(start, stop, LANES) as place:
         own, following, later = (edges_from(emit.sum([place], [1], n * LANES)) for n in range(3))

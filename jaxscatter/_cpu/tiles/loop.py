@@ -35,10 +35,12 @@ class Direct:
 
     Attributes:
       whole: whether it holds all the edges, and not only those of the block.
+      is_in_order: whether the caller of a sorted loop has put it in that loop's order.
     """
 
     axis: int
     whole: bool
+    is_in_order: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,10 +45,17 @@ class Memory:
 
 @dataclasses.dataclass(frozen=True)
 class Edges:
-    """A tile's edges, by their numbers among all the edges and within their block."""
+    """A tile's edges.
 
-    numbers: Row
+    Attributes:
+      places: where they are in the order in which the loop takes all the edges.
+      in_block: the same, from the start of their block.
+      numbers: where they are in the caller's arrays.
+    """
+
+    places: Row
     in_block: Row
+    numbers: Row
     is_new: Row
 
 
@@ -88,7 +95,7 @@ class Tile:
         each = [(x, aval_of(row), memory) for row, (x, memory) in self.operands.items()]
         each += [(x, aval_of(row), memory) for x, (row, *_), memory in self.results]
         for own, aval, memory in each:
-            if isinstance(own, Direct) and bytes_of(aval) < LINE:
+            if isinstance(own, Direct) and self._jumps(own) and bytes_of(aval) < LINE:
                 addresses = self._direct(own, memory, aval).addresses(self.emit, later.numbers)
                 access.prefetch_starts(self.emit, addresses)
 
@@ -150,17 +157,16 @@ class Tile:
             ahead = self.ahead.get(operand.position)
         else:
             array = self._direct(operand, memory, aval)
-            addresses = array.addresses(emit, self.edges.numbers)
-            if self._are_neighbours(array):
+            addresses = array.addresses(emit, self._numbers(operand))
+            if array.position_step == 1 and not self._jumps(operand):
                 return access.read_neighbours(emit, array, addresses)
-            ahead = self.following.numbers if self.following and self.loop.is_sorted else None
+            ahead = self.following.numbers if self.following and self._jumps(operand) else None
         return access.read(emit, array, addresses, ahead and array.addresses(emit, ahead))
 
     def _store(self, result: Direct, memory: Memory, row: Row) -> None:
         array = self._direct(result, memory, row)
-        numbers = self.edges.numbers if result.whole else self.edges.in_block
-        addresses = array.addresses(self.emit, numbers)
-        if self._are_neighbours(array):
+        addresses = array.addresses(self.emit, self._numbers(result))
+        if array.position_step == 1 and not self._jumps(result):
             access.write_neighbours(self.emit, row, addresses)
         else:
             access.write(self.emit, row, addresses, None)
@@ -175,8 +181,14 @@ class Tile:
         whole = self.loop.shape(own, row.shape)
         return access.Array.of(memory.address, whole, own.axis, row.shape, row.dtype)
 
-    def _are_neighbours(self, array: access.Array) -> bool:
-        return array.position_step == 1 and not self.loop.is_sorted
+    def _jumps(self, array: Direct) -> bool:
+        """Whether a tile's rows lie far apart in it."""
+        return self.loop.is_sorted and not array.is_in_order
+
+    def _numbers(self, array: Direct) -> Row:
+        if self._jumps(array):
+            return self.edges.numbers
+        return self.edges.places if array.whole else self.edges.in_block
 
     def _in_table(self, table: Table, memory: Memory, row: Any) -> tuple[access.Array, Row]:
         """Whatever the body computes as a position, only the table or its spare row is touched."""

@@ -24,9 +24,12 @@ from jaxscatter._cpu import operations
 from jaxscatter._cpu.schedule import FEWEST_RANGED_POSITIONS, LINE
 from jaxscatter._dtypes import is_inexact
 from jaxscatter._jaxprs import aval_of
+from jaxscatter._layout import Indexing
 from jaxscatter._lowering.backends import blocks, sweeps
 from jaxscatter._lowering.target import Target
+from jaxscatter._primitives.definitions import gather
 from jaxscatter._program import Program
+from jaxscatter._program.body import bytes_of
 from jaxscatter._reductions import ADD, MAX, MIN, MUL, UPDATE
 
 _FEWEST_COPIES, _MOST_COPIES = 4, 16
@@ -52,10 +55,10 @@ class Division:
         writes = _indexed(program)
         if not writes or not all(_can_scatter(program, n) for n in writes):
             return cls()
-        if copies := _copies(program, target):
-            return cls(copies=copies)
         index, *others = written_indices(program)
-        return cls(sorted_by=index) if not others and _sorting_pays(program, index) else cls()
+        if not others and _sorting_pays(program, index):
+            return cls(sorted_by=index)
+        return cls(copies=_copies(program, target))
 
 
 def written_indices(program: Program) -> list[int]:
@@ -124,20 +127,28 @@ def _copies(program: Program, target: Target) -> int:
     return 1 << int(math.log2(min(affordable, max(1.5 * needed, density / 4))))
 
 
+def _inputs(program: Program, index: int) -> list[int]:
+    return program.body.flat.returning([index]).used_inputs
+
+
 def _sorting_pays(program: Program, index: int) -> bool:
     """XLA finds the keys, so it must get the loop's positions exactly: from integers alone."""
     body = program.body.flat.returning([index])
     atoms = (x for step in body.jaxpr.eqns for x in step.invars)
     is_exact = not any(is_inexact(aval_of(x).dtype) for x in _jaxprs.variables(atoms))
     is_direct = all(program.reads[n].index is None for n in body.used_inputs)
-    row_bytes = sum(
-        program.written_rows[n].size * program.writes[n].dtype.itemsize for n in _indexed(program)
+    alike = [n for n in range(len(program.indices)) if _inputs(program, n) == body.used_inputs]
+    pairs = zip(
+        (*program.reads, *program.writes),
+        (*program.body.inputs, *program.written_rows),
+        strict=True,
     )
+    row_bytes = sum(bytes_of(row) for access, row in pairs if access.index in alike)
     return (
         is_exact
         and is_direct
         and math.prod(body.outputs[0].shape[:-1]) == 1
-        and row_bytes >= LINE
+        and row_bytes >= 2 * LINE
         and math.prod(program.indices[index].sizes) >= FEWEST_RANGED_POSITIONS
         and _updates_for_each_position(program, index) >= 0.5
     )
@@ -159,3 +170,8 @@ def sorted_edges(positions: jax.Array, length: int, tasks: int) -> list[Any]:
     first = (starts[None, :-1] < shares[:, None]).sum(1, np.int64)
     header = jnp.stack([starts[first].astype(np.int64), jnp.minimum(first << shift, length)])
     return [header, order]
+
+
+def in_order(x: jax.Array, order: jax.Array) -> jax.Array:
+    """For an array of one number for each edge. Several loops can share the result."""
+    return gather(x.ravel(), order[:, None], Indexing(0, 0, "clip"), order.shape).reshape(x.shape)

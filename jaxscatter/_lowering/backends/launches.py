@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxscatter._cpu.tiles import codegen
-from jaxscatter._cpu.tiles.loop import Direct, Scattered
+from jaxscatter._cpu.tiles.loop import Direct, IsNew, Scattered
 from jaxscatter._layout import Shape
 from jaxscatter._lowering.backends import blocks, division, native
 from jaxscatter._lowering.backends.translation import Translation, position
@@ -59,7 +59,7 @@ class Launch:
     def _at_once(self) -> list[jax.Array]:
         program, loop, own = self._program, self.loop, self._own
         tables = [n for n, x in enumerate(own.writes) if isinstance(loop.results[x], Scattered)]
-        header, rest = jnp.zeros(2, np.int64), []
+        header, operands, rest = jnp.zeros(2, np.int64), own.arguments, []
         if (number := own.division.sorted_by) is not None:
             index, coordinates = (
                 program.indices[number],
@@ -67,9 +67,16 @@ class Launch:
             )
             positions = jnp.broadcast_to(position(coordinates, index).ravel(), loop.length)
             header, *rest = division.sorted_edges(positions, int(np.prod(index.sizes)), loop.tasks)
+            kinds = (x for x in loop.operands if x != IsNew())
+            operands = [
+                division.in_order(x, rest[0])
+                if isinstance(kind, Direct) and kind.is_in_order
+                else x
+                for kind, x in zip(kinds, operands, strict=True)
+            ]
             starts = ((self._start(n), program.writes[n].shape) for n in tables)
             rest += [x if x.size == 1 else full(shape, x) for x, shape in starts]
-        found = self._call([header, *own.arguments, *rest], {})
+        found = self._call([header, *operands, *rest], {})
         results = [loop.joined(n, found[n]) for n in own.writes]
         for n in tables if own.division.copies else ():
             write = program.writes[n]

@@ -5,6 +5,7 @@ that a block repeats. What is the same for every edge is taken out of it, for XL
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxscatter import _jaxprs
+from jaxscatter._cpu import operations
 from jaxscatter._cpu.emitter import LANES, strides
 from jaxscatter._cpu.formats import MOST_RESULTS
 from jaxscatter._cpu.tiles import steps
@@ -103,14 +105,26 @@ def why_not(program: Program, operands: Sequence[Any]) -> str | None:
 
 
 def _with_shared_work_hoisted(jaxpr: Jaxpr, shared: Sequence[Var]) -> Jaxpr:
-    """Takes as inputs what is computed from `shared` inputs alone. Views of those stay inside."""
-    same, hoisted = set(shared), set[Var]()
+    """Takes as inputs what is computed from `shared` inputs alone.
+
+    Views of those stay inside, and so does arithmetic on literals, which LLVM then knows.
+    """
+    same, literals, hoisted = set(shared), set[Var](), set[Var]()
     for step in jaxpr.eqns:
-        if same.issuperset(_jaxprs.variables(step.invars)):
-            same.update(step.outvars)
-            hoisted.update(step.outvars if step.primitive.name not in _VIEWS else ())
+        inputs, is_view = _jaxprs.variables(step.invars), step.primitive.name in _VIEWS
+        if literals.issuperset(inputs) and (is_view or _is_foldable(step)):
+            literals.update(step.outvars)
+        elif same.issuperset(inputs) and not is_view:
+            hoisted.update(step.outvars)
+        same.update(step.outvars if same.issuperset(inputs) else ())
     inside = _jaxprs.needed_for(jaxpr.eqns, jaxpr.outvars, hoisted)
     return _with_inputs(jaxpr.replace(eqns=inside), _jaxprs.free_variables(inside, jaxpr.outvars))
+
+
+def _is_foldable(step: JaxprEqn) -> bool:
+    avals = [*map(aval_of, (*step.invars, *step.outvars))]
+    is_number = all(x.size == 1 and steps.holds(x.dtype) for x in avals)
+    return is_number and not operations.why_not_on_rows(step)
 
 
 def _with_matrices_turned(jaxpr: Jaxpr, shared: Sequence[Var]) -> Jaxpr:
@@ -214,6 +228,10 @@ class Translation:
         """Whether it needs no blocks."""
         return self.division.scatters or not self._indices_out
 
+    @functools.cached_property
+    def _index_operands(self) -> list[int]:
+        return self._program.body.flat.returning(range(len(self._program.indices))).used_inputs
+
     @property
     def _half_budget(self) -> int:
         """One half is for the rows of a block, and the other for the sums that the tasks keep."""
@@ -278,7 +296,12 @@ class Translation:
     def _operand(self, number: int, x: jax.Array) -> Operand:
         read = self._program.reads[number]
         if read.index is None:
-            return Direct(read.axis, True) if self._program.spans(read, x.shape) else Shared()
+            if not self._program.spans(read, x.shape):
+                return Shared()
+            is_index = self.division.sorted_by is not None and number in self._index_operands
+            return Direct(
+                read.axis, True, is_in_order=is_index and x.size == self._program.grid.edges
+            )
         drops = self._program.indices[read.index].indexing.mode == "drop"
         fill = decode_fill(read.fill, x.dtype).tobytes() if drops else None
         return self._table(read.index, x.shape, read.index, fill)
