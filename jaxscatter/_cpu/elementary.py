@@ -94,7 +94,13 @@ def _pow(x: Number, y: Number) -> Number:
     is_odd = is_whole & (lax.floor(power / 2) != power / 2)
     result = jnp.where(is_odd, _with_sign_of(x, result), result)
     result = jnp.where((x < 0) & (x > -np.inf) & ~is_whole, np.nan, result)
-    return jnp.where((power == 0) | (x == 1), 1, result)
+    result = jnp.where(x == 1, 1, result)
+    # For a literal power such as 2.0, LLVM keeps only these few multiplications.
+    count, product = abs(y).astype(np.int32), jnp.ones_like(base)
+    for bit in range(4):
+        product, base = jnp.where(count & 1 << bit != 0, product * base, product), base * base
+    product = jnp.where(y < 0, 1 / product, product).astype(x.dtype)
+    return jnp.where(is_whole & (abs(y) < 16), product, result)
 
 
 def _integer_pow(x: Number, y: int) -> Number:
@@ -166,7 +172,9 @@ def _float_rem(x: Number, y: Number) -> Number:
         scaled = lax.bitcast_convert_type(_bits(divisor) + (excess << 52), np.float64)
         return rest - lax.floor(rest / scaled) * scaled
 
-    start = jnp.where(is_defined, abs(x), np.nan).astype(np.float64)
+    once = (abs(x) >= abs(y)) & (abs(x) < 2 * abs(y))  # exact, and usually spares the loop
+    start = jnp.where(once, abs(x) - abs(y), abs(x))
+    start = jnp.where(is_defined, start, np.nan).astype(np.float64)
     rest = lax.while_loop(lambda rest: rest >= divisor, step, start)
     return _with_sign_of(x, rest.astype(x.dtype))
 
