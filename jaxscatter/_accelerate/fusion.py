@@ -16,7 +16,7 @@ from jaxscatter._accelerate.programs import StageProgram
 from jaxscatter._accelerate.stages import Schedule, Stage
 from jaxscatter._jaxprs import Atom, aval_of
 from jaxscatter._lowering import target
-from jaxscatter._lowering.backends import blocks
+from jaxscatter._lowering.backends import blocks, tiled
 from jaxscatter._lowering.logs import Log
 from jaxscatter._lowering.pipeline import register
 from jaxscatter._meshes import shard_count, splits
@@ -25,6 +25,8 @@ from jaxscatter._program.body import bytes_of
 
 CPU_BUDGET = 4 << 20  # so that a block's rows are still in the cache when they are used
 ACCELERATOR_BUDGET = 256 << 20  # so that a block's kernels take far longer than their launches
+# XLA runs a few long rows faster whole, unless they take many times the budget.
+_LONG_ROW, _FEWEST_BLOCKS = 64 << 10, 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,10 +57,16 @@ class Plan:
                 declined[stage] = reason
                 continue
             own = StageProgram(stage, schedule.chains, budget)
-            if blocks.temporary_bytes(own.program, own.avals) > budget * shards(stage):
-                fused[stage] = own
-            else:
+            size = blocks.temporary_bytes(own.program, own.avals) / shards(stage)
+            if size <= budget:
                 declined[stage] = "its chain is within the budget"
+            elif (
+                stage.edges < tiled.FEWEST_EDGES
+                and _LONG_ROW * stage.edges < size < _FEWEST_BLOCKS * budget
+            ):
+                declined[stage] = "it has only a few blocks of long rows"
+            else:
+                fused[stage] = own
         return cls(jaxpr, schedule, budget, steps, fused, declined)
 
     def run(self, *arrays: jax.Array) -> list[Any]:
@@ -121,11 +129,19 @@ def _why_no_gain(stage: Stage, schedule: Schedule) -> str | None:
     if spared < _largest_avoidable_table(stage, chains):
         return "it touches little of a table that XLA may not have to compute whole"
     stored = sum(bytes_of(x.aval) for x in stage.results if x in chains.axis)
+    if not any(x.primitive in (gather_p, scatter_p) for x in stage.equations):
+        stored += sum(bytes_of(x.aval) for x in _given_rows(stage, chains))
     return (
         None
         if spared > 0 and spared >= 2 * stored
         else "blocks would spare little beside what is stored"
     )
+
+
+def _given_rows(stage: Stage, chains: Chains) -> set[Var]:
+    each = (zip(x.invars, chains.links[x].inputs, strict=True) for x in stage.equations)
+    rows = _jaxprs.variables(x for pairs in each for x, axis in pairs if axis is not None)
+    return set(rows).intersection(_jaxprs.free_variables(stage.equations))
 
 
 def _largest_avoidable_table(stage: Stage, chains: Chains) -> int:

@@ -11,6 +11,7 @@ import jax
 
 from jaxscatter._lowering.logs import Log
 from jaxscatter._lowering.passes import strict
+from jaxscatter._lowering.passes.short_tables import with_selects
 from jaxscatter._lowering.target import Target
 from jaxscatter._program import Body, Program
 from jaxscatter._reductions import ADD, MAX, MIN
@@ -46,6 +47,7 @@ def _why_not(
 
     from jaxscatter._lowering.backends import translation  # imports LLVM
 
+    program = with_selects(program)
     for x in translation.range_checks(program):
         if not (x.indexing.check and strict.raises(x.indexing.check, x.values.dtype, can_raise)):
             return "it must mark a bad index in its rows"
@@ -56,11 +58,12 @@ def run(program: Program, target: Target, *operands: jax.Array) -> list[jax.Arra
     from jaxscatter._lowering.backends import division, launches  # imports LLVM
 
     results: dict[int, jax.Array] = {}
-    block = program.grid.edges
+    key, block = (program.body, program.grid.edges), program.grid.edges
+    program = with_selects(program)
     for writes in division.passes(program, target):
         own, used = program.only(writes)
         launch = launches.Launch(own, target, [operands[n] for n in used])
         results.update(zip(writes, launch.results(), strict=True))
         block = min(block, launch.loop.edges)
-    OUTCOMES.add(((program.body, program.grid.edges), block))
+    OUTCOMES.add((key, block))
     return [results[n] for n in range(len(program.writes))]
