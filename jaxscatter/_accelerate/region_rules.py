@@ -3,6 +3,7 @@
 A derivative that JAX knows to be zero must stay symbolic, or it would turn an infinity into NaN.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -78,16 +79,47 @@ def _jvp(
         return [*dots, *results]
 
     given = [tangents[n] for n in varied]
-    try:
-        closed = jax.make_jaxpr(partial(with_tangents, _jvp_in_two_parts))(*primals, *given)
-    except ValueError:  # a rule computes its value and its tangent together, and has no transpose
-        closed = jax.make_jaxpr(partial(with_tangents, jax.jvp))(*primals, *given)
+    closed = None
+    # This fails if a rule computes its value and its tangent together, and has no transpose.
+    with contextlib.suppress(ValueError):
+        if not any(map(_has_fixed_tangent, _jaxprs.inlined(jaxpr, _jaxprs.is_plain_call).eqns)):
+            closed = jax.make_jaxpr(partial(with_tangents, _jvp_in_two_parts))(*primals, *given)
+    closed = closed or jax.make_jaxpr(partial(with_tangents, jax.jvp))(*primals, *given)
     both, zeros = _run_enclosed(closed, budget, primals, given)
     results, dots = (
         both[len(floats) :],
         {n: both[at] for at, n in enumerate(floats) if at not in zeros},
     )
     return results, [dots[n] if n in dots else zero_tangent(x) for n, x in enumerate(results)]
+
+
+def _has_fixed_tangent(call: JaxprEqn) -> bool:
+    """Whether a custom rule gives a tangent that ignores the others. `linearize` would drop it."""
+    if call.primitive.name != "custom_jvp_call":
+        return False
+    inputs, body = _jaxprs.variables(call.invars), _jaxprs.opened(_jaxprs.called(call))
+    alone = body.replace(constvars=[], invars=inputs, outvars=call.outvars, eqns=[call])
+    constants = call.invars[: call.params["num_consts"]]
+    varied = [
+        n
+        for n, x in enumerate(inputs)
+        if is_inexact(_jaxprs.aval_of(x).dtype) and x not in constants
+    ]
+
+    def tangents(*arrays: jax.Array) -> list[jax.Array]:
+        def function(*changed: jax.Array) -> list[jax.Array]:
+            results = _call(
+                alone, dict(enumerate(arrays)) | dict(zip(varied, changed, strict=True))
+            )
+            return [x for x in results if is_inexact(x.dtype)]
+
+        return jax.jvp(function, [arrays[n] for n in varied], list(arrays[len(inputs) :]))[1]
+
+    avals = [x.aval for x in inputs]
+    traced = jax.make_jaxpr(tangents)(*avals, *(avals[n] for n in varied)).jaxpr
+    traced = _jaxprs.inlined(traced, _jaxprs.is_plain_call)
+    usual = {*_reached(traced, range(len(inputs), len(traced.invars))), *_zeros(traced)}
+    return len(usual) < len(traced.outvars)
 
 
 def _jvp_in_two_parts(function: Any, point: Any, directions: Any, *, has_aux: bool) -> Any:

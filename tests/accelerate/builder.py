@@ -122,7 +122,7 @@ class Builder:
         self.nested = False
 
         self.nodes = self.pick(*[3, 4, 5, 6, 7] * 6, 0, 1, 1, 2, 2, 130, 260)
-        self.width = self.pick(*[2, 3, 4] * 9, 0, 1, 1, 1, 9)
+        self.width = self.pick(*[2, 3, 4] * 6, *[16, 19] * 4, 0, 1, 1, 1, 9, 33)
         self.edges = self.edge_shape()
         if self.chance(0.15):
             self.nodes = self.width = self.pick(2, 3, 4, 5)

@@ -26,6 +26,7 @@ from jaxscatter._lowering.backends import tiled
 from tests.accelerate.builder import NARROW, Unsuitable
 from tests.accelerate.cases import draw_case, draw_layers, settings
 from tests.accelerate.compare import difference, rounding_error
+from tests.support.tiles import at_any_size
 
 PROGRAMS_BETWEEN_CLEARING = 250  # live executables use up the process's memory maps
 MOST_DRAWS = 50
@@ -98,7 +99,11 @@ def check(seed, accelerate, summary, show=False):
     random = Random(seed)
     x64 = random.random() < 0.12
     # The programs are small, so most would never get a generated loop.
-    with settings(x64), mock.patch.object(tiled, "FEWEST_EDGES", 16 if seed % 8 else math.inf):
+    with (
+        settings(x64),
+        mock.patch.object(tiled, "FEWEST_EDGES", 16 if seed % 8 else math.inf),
+        at_any_size() if seed % 3 else contextlib.nullcontext(),
+    ):
         case, expected = accepted_case(random, x64, summary)
         if show:
             print(f"seed {seed}, {x64=}\n{case}\n", flush=True)

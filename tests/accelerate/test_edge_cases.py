@@ -45,6 +45,22 @@ def test_a_rule_that_computes_its_value_and_tangent_together():
     assert_agree(jax.jvp(accelerate(function), [x], [x]), jax.jvp(function, [x], [x]))
 
 
+def test_a_rule_whose_tangent_ignores_the_given_one():
+    @jax.custom_jvp
+    def doubled(x):
+        return 2 * x
+
+    doubled.defjvp(lambda xs, _: (2 * xs[0], jnp.cos(xs[0])))
+
+    def function(x):
+        return total(jnp.sin(doubled(x[SENDERS])) * x[SENDERS])
+
+    x = jnp.asarray(X)
+    assert_agree(jax.jvp(accelerate(function), [x], [x]), jax.jvp(function, [x], [x]))
+    gradients = (jax.grad(lambda x, f=f: f(x).sum())(x) for f in (accelerate(function), function))
+    assert_agree(*gradients)
+
+
 @pytest.mark.parametrize("name", ["bitwise_or", "bitwise_and", "bitwise_xor"])
 def test_bitwise_reductions_over_the_edges(name):
     flags = np.arange(12, dtype="i4") ** 2 | 64

@@ -6,9 +6,20 @@ from unittest import mock
 import jax
 from jax.core import ShapedArray
 
-from jaxscatter._lowering.backends import tiled
+from jaxscatter._accelerate import products
+from jaxscatter._lowering.backends import division, tiled
 from jaxscatter._primitives.edges import edge_p
 from jaxscatter._program import Body, Grid, Program, Read, Write
+
+
+@contextlib.contextmanager
+def at_any_size():
+    """Small programs get sorted loops, and their products move to the tables."""
+    with (
+        mock.patch.multiple(division, SHORTEST_SORTED_ROW=1, FEWEST_SORTED_POSITIONS=1),
+        mock.patch.object(products, "SMALLEST_MATRIX", 1),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -21,7 +21,6 @@ from jax import lax
 
 from jaxscatter import _jaxprs
 from jaxscatter._cpu import operations
-from jaxscatter._cpu.schedule import FEWEST_RANGED_POSITIONS, LINE
 from jaxscatter._dtypes import is_inexact
 from jaxscatter._jaxprs import aval_of
 from jaxscatter._layout import Indexing
@@ -32,6 +31,8 @@ from jaxscatter._program import Program
 from jaxscatter._program.body import bytes_of
 from jaxscatter._reductions import ADD, MAX, MIN, MUL, UPDATE
 
+SHORTEST_SORTED_ROW = 128  # bytes. On fewer, the sort costs more than the cache saves.
+FEWEST_SORTED_POSITIONS = 1024  # a task cannot split a position, so fewer would not balance
 _FEWEST_COPIES, _MOST_COPIES = 4, 16
 _MOST_BUCKETS = 1024  # the sort writes to the end of each, and those must stay in the cache
 _BLOCK_COST = 12  # the operations that take as long as an element's trip through a block
@@ -148,8 +149,8 @@ def _sorting_pays(program: Program, index: int) -> bool:
         is_exact
         and is_direct
         and math.prod(body.outputs[0].shape[:-1]) == 1
-        and row_bytes >= 2 * LINE
-        and math.prod(program.indices[index].sizes) >= FEWEST_RANGED_POSITIONS
+        and row_bytes >= SHORTEST_SORTED_ROW
+        and math.prod(program.indices[index].sizes) >= FEWEST_SORTED_POSITIONS
         and _updates_for_each_position(program, index) >= 0.5
     )
 

@@ -1,5 +1,8 @@
 """Whole chains in generated loops: their values, their bits, and the memory that they touch."""
 
+import contextlib
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +10,10 @@ import pytest
 
 import jaxscatter as js
 from benchmarks.models import PROGRAMS
+from jaxscatter._lowering.backends import division
 from tests.support.accelerated import assert_agree
 from tests.support.fake_xla import Runtime
-from tests.support.tiles import in_loops
+from tests.support.tiles import at_any_size, in_loops
 
 pytestmark = [pytest.mark.cpu, pytest.mark.sample(2)]
 
@@ -57,30 +61,87 @@ def elements(floats, senders, receivers):
     return jnp.tanh(rows).sum(0).max()
 
 
-CHAINS = [messages, columns, corners, elements]
-chains = pytest.mark.parametrize("chain", CHAINS, ids=lambda f: f.__name__)
+@contextlib.contextmanager
+def divided(name):
+    """Each loop that can divide its edges in that way does, and at least one must."""
+    chosen, choose = [], division.Division.of
+
+    def spy(*arguments):
+        chosen.append(choose(*arguments))
+        return chosen[-1]
+
+    with (
+        at_any_size() if name == "sorted" else contextlib.nullcontext(),
+        mock.patch.object(division, "_copies", lambda *_: 4 * (name == "copies")),
+        mock.patch.object(division.Division, "of", spy),
+        in_loops(),
+    ):
+        yield
+    assert name in {"copies" if x.copies else "sorted" if x.scatters else "blocks" for x in chosen}
 
 
-@chains
-@pytest.mark.parametrize(("edges", "width"), [(16, 3), (17, 1), (208, 21), (1001, 6)])
-@pytest.mark.parametrize("at_end", [False, True])
-def test_a_loop_touches_only_its_buffers(chain, edges, width, at_end):
+WAYS = [
+    *((chain, way) for chain in (messages, columns) for way in ("sorted", "copies", "blocks")),
+    *((chain, way) for chain in (corners, elements) for way in ("copies", "blocks")),
+]
+SHAPES = [(16, 3), (208, 21), (17, 1), (1001, 6), (99, 32)]
+
+
+@pytest.mark.parametrize(
+    ("chain", "way", "edges", "width", "at_end"),
+    [(*way, *SHAPES[(n + k) % 5], k == 0) for n, way in enumerate(WAYS) for k in (0, 1)],
+)
+def test_a_loop_touches_only_its_buffers(chain, way, edges, width, at_end):
     step, given = jax.value_and_grad(chain), arguments(edges, width)
     jax.clear_caches()
-    with Runtime(3, at_end=at_end).installed(), in_loops():
+    with Runtime(3, at_end=at_end).installed(), divided(way):
         actual = js.accelerate(step, budget=edges * width)(*given)
     assert_agree(actual, jax.jit(step)(*given))
 
 
-@chains
-def test_the_bits_do_not_depend_on_the_threads(chain):
+@pytest.mark.parametrize(("chain", "way"), [*WAYS[:3], (corners, "copies")])
+def test_the_bits_do_not_depend_on_the_threads(chain, way):
     step, given, runtime = jax.value_and_grad(chain), arguments(3001, 20), Runtime()
     jax.clear_caches()
-    with runtime.installed(), in_loops():
+    with runtime.installed(), divided(way):
         fused, results = js.accelerate(step, budget=1 << 17), []
         for runtime.threads in 0, 2, 64:
             results.append([np.asarray(x).tobytes() for x in jax.tree.leaves(fused(*given))])
     assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize("reduction", ["update", "add", "mul", "min", "max"])
+@pytest.mark.parametrize("width", [3, 35])
+def test_a_sorted_loop_keeps_each_positions_order(reduction, width):
+    """Some buckets hold several positions, most tasks get nothing, and one position gets much."""
+    random, length = np.random.default_rng(0), 2500
+    ids = random.choice([*range(-length - 9, length + 9), *[length - 1] * 2000], 3003).astype("i4")
+    start, rows = (random.uniform(0.5, 1.5, (n, width)).astype("f4") for n in (length, len(ids)))
+    apply = {"update": lambda _, x: x, "mul": np.multiply, "add": np.add}.get(reduction)
+    expected, apply = start.copy(), apply or getattr(np, f"{reduction}imum")
+    for at, row in zip(ids, np.sqrt(rows), strict=True):
+        if -length <= at < length:
+            expected[at] = apply(expected[at], row)
+
+    def function(start, ids, rows):
+        method = {"update": "set", "mul": "multiply"}.get(reduction, reduction)
+        return getattr(start.at[ids], method)(jnp.sqrt(rows), mode="drop")
+
+    with divided("sorted"):
+        actual = js.accelerate(function, budget=1 << 12)(start, ids, rows)
+    np.testing.assert_array_equal(actual, expected)
+
+
+def test_a_loop_may_read_the_table_that_it_adds_to():
+    (x, *_), senders, receivers = arguments(500, 20)
+
+    def function(x, senders, receivers):
+        return x.at[receivers].add(jnp.sin(x[senders]))
+
+    with divided("sorted"):
+        fused = js.accelerate(function, budget=1 << 12, donate_argnums=0)
+        actual = fused(jnp.array(x), senders, receivers)
+    assert_agree(actual, function(jnp.array(x), senders, receivers))
 
 
 @pytest.mark.parametrize(
@@ -89,7 +150,7 @@ def test_the_bits_do_not_depend_on_the_threads(chain):
 def test_models(name):
     sizes = {"nodes": 53, "edges": 2401, "features": 20}
     step, given = PROGRAMS[name].concrete(True, "power", **sizes)
-    with in_loops():
+    with in_loops(), at_any_size():
         actual = js.accelerate(step, budget=1 << 13)(*given)
     assert_agree(actual, jax.jit(step)(*given), PROGRAMS[name].tolerance)
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import jaxscatter as js
 from jaxscatter._cpu import linker
 from jaxscatter._lowering.backends import tiled
 from tests.support.tiles import in_loops, on_each_row
@@ -83,6 +84,12 @@ def moves(x):
         *(x.transpose(2, 0, 1), x.transpose(1, 0, 2).reshape(-1), x.reshape(-1, len(x)).T),
         *(lax.reshape(x, (x.size,), (2, 1, 0)), x[:, 1:, ::2], x[::-1, :, ::-1]),
         *jnp.split(x, [1], 2),
+        *(
+            x[..., -17:],
+            x[:, ::-1, :-2],
+            (x + x).reshape(len(x), -1),
+            jnp.concatenate([x, x[..., :1]], 2),
+        ),
         *(jnp.stack(jnp.unstack(x, axis=1)[::-1], 2), jnp.concatenate([one, other[:1], one])),
         *(jnp.tile(one, (2, 3)), jnp.broadcast_to(one[:, None, :1], (len(one), 5, 6))),
         *(
@@ -94,14 +101,14 @@ def moves(x):
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, jnp.bfloat16, np.float32, np.int64])
-@pytest.mark.parametrize("shape", [(1, 2, 2), (2, 3, 7), (3, 2, 19)])
+@pytest.mark.parametrize("shape", [(1, 2, 3), (2, 3, 7), (3, 2, 19), (2, 2, 32)])
 def test_moves_within_a_row(shape, dtype):
     x = np.random.default_rng(0).integers(0, 100, (37, *shape)).astype(dtype)
     assert_as_xla(moves, x)
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.float32, np.float64])
-@pytest.mark.parametrize("shape", [(1, 3), (5, 7), (18, 2)])
+@pytest.mark.parametrize("shape", [(1, 3), (18, 2), (3, 21), (2, 16)])
 def test_reductions_within_a_row(shape, dtype):
     def function(x):
         reductions = lax.reduce_sum, lax.reduce_prod, lax.reduce_min, lax.reduce_max
@@ -113,11 +120,18 @@ def test_reductions_within_a_row(shape, dtype):
     )
 
 
-@pytest.mark.parametrize("accumulators", [6, 12])
-@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
-    "spec",
-    ["ij,jk->ik", "ij,kj->ki", "ij,ij->i", "ij,ij->", "i,j->ij", "lij,lkj->lik", "ijl,lj->i"],
+    ("spec", "dtype", "accumulators"),
+    [
+        (spec, FLOATS[n % 4], (6, 12, 6)[n % 3])
+        for n, spec in enumerate(
+            [
+                *("ij,kj->ki", "ij,ij->i", "ij,ij->", "i,j->ij", "lij,lkj->lik", "ijl,lj->i"),
+                *("ij,jk->ik", "jk,j->k", "ik,ik->i", "lk,k->l", "ik,jk->ij", "li,lk->lik"),
+                *("jk,ji->ki", "lj,ljk->lk", "ik,ik->", "ik,ik->k"),
+            ]
+        )
+    ],
 )
 def test_products_within_a_row(spec, dtype, accumulators, monkeypatch):
     monkeypatch.setattr(linker, "accumulators", lambda: accumulators)
@@ -125,6 +139,48 @@ def test_products_within_a_row(spec, dtype, accumulators, monkeypatch):
     shapes = [[sizes[x] for x in own] for own in spec.partition("-")[0].split(",")]
     factors = [random.integers(-3, 4, (20, *shape)).astype(dtype) for shape in shapes]
     assert_as_xla(lambda x, y: [jnp.einsum(spec, x, y)], *factors)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_extremes_with_a_literal(dtype):
+    def function(x):
+        each = itertools.product([lax.min, lax.max], [0.0, -0.0, 1.5, np.inf])
+        return [f(x, dtype(bound)) for f, bound in each]
+
+    x = telling_values(dtype)
+    with jax.enable_x64(), in_loops():
+        actual = on_each_row(function, x)
+        expected = function(x)
+    np.testing.assert_array_equal(actual, expected)
+    zeros = x == 0  # -0.0 is less than 0.0
+    signs = [np.signbit(actual[n])[zeros].tolist() for n in (0, 1, 4, 5)]
+    assert signs == [[False, True], [True, True], [False, False], [False, True]]
+
+
+def test_literal_powers():
+    powers = [0.0, 1.0, 2.0, -1.0, -6.0, 13.0, 16.0]
+    x = telling_values(np.float32)
+    assert_as_xla(lambda x: [lax.pow(x, np.float32(y)) for y in powers], x, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+@pytest.mark.parametrize("mode", ["drop", "clip"])
+def test_lookups_within_a_row(mode, dtype):
+    def function(x, ids):
+        reductions = "add", "min", "max"
+        rows = js.gather_slices(x, ids, mode=mode)
+        return [
+            *(rows, js.gather_elements(x.T, ids[None, :].repeat(2, 0), axis=1, mode=mode)),
+            *(
+                js.scatter_slices(x, ids, rows * 2, reduction=name, mode=mode)
+                for name in reductions
+            ),
+        ]
+
+    random = np.random.default_rng(0)
+    assert_as_xla(
+        function, random.integers(-9, 9, (21, 5, 2)).astype(dtype), random.integers(-7, 7, (21, 3))
+    )
 
 
 @pytest.mark.parametrize(
