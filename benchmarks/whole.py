@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -23,6 +24,8 @@ from benchmarks.harness import JAX, OURS, TORCH
 from benchmarks.inputs import DISTRIBUTIONS, Inputs
 from benchmarks.models import PROGRAMS, Program, Sizes
 from benchmarks.models.torch_versions import VERSIONS, tensors
+from jaxscatter._cpu import schedule
+from jaxscatter._lowering.backends import native
 
 _MIB = 1 << 20
 _LARGE = 16 * _MIB  # the memory mean covers steps with more temporaries than this under jit
@@ -176,9 +179,12 @@ def _run(program: Program, kind: str, inputs: Inputs | None, sizes: dict[str, in
         jax.clear_caches()  # or the second would reuse the first's traces
         start = time.perf_counter()
         wrapped = wrap(function)
-        compiled = wrapped.lower(*arguments).compile()
+        with mock.patch.object(native, "launch", wraps=native.launch) as launch:
+            compiled = wrapped.lower(*arguments).compile()
         result.compiling[name] = time.perf_counter() - start
-        result.temporaries[name] = compiled.memory_analysis().temp_size_in_bytes
+        scratch = max((call.args[0].tile_bytes for call in launch.call_args_list), default=0)
+        temporaries = compiled.memory_analysis().temp_size_in_bytes
+        result.temporaries[name] = temporaries + scratch * schedule.thread_count()
         contestants[name] = _runner(wrapped, arguments)
     if inputs:
         tolerance = max(program.tolerance, _GPU_TOLERANCE * harness.ON_GPU)

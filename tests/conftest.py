@@ -41,7 +41,9 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)  # so that `-m` sees the marks, and `-k` does not alter the sample
 def pytest_collection_modifyitems(config, items):
-    for item in sampling.left_out(items):
+    beyond = dict(sampling.beyond_samples(items))
+    items[:] = [x for x in items if beyond.get(x, True)]
+    for item in beyond:
         item.add_marker("exhaustive")
         item.add_marker("unoptimised")
     if not config.getoption("exhaustive"):

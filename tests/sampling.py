@@ -1,4 +1,4 @@
-"""Chooses the cases that a quick run takes from tests that are marked `sample(count)`."""
+"""Thins out the grids of cases of tests that are marked `sample(count)`."""
 
 import collections
 import inspect
@@ -16,11 +16,11 @@ def _arguments(item):
     return {(name, repr(value)) for name, value in case.items()}
 
 
-def left_out(items):
-    """The cases beyond each test's count.
+def beyond_samples(items):
+    """For each case beyond its test's count, whether it brings a value that no earlier one has.
 
-    The next case to keep is the one whose values its test, and then its file, has used least. So a
-    file's tests take turns with the implementations, dtypes and reductions.
+    The next case is the one whose values its test, and then its file, has used least. So a file's
+    tests take turns with the implementations, dtypes and reductions.
     """
     tests = collections.defaultdict(dict)
     for item in items:
@@ -32,7 +32,7 @@ def left_out(items):
     in_files = collections.defaultdict(collections.Counter)
     for (path, *_, count), cases in tests.items():
         in_test, in_file = collections.Counter(), in_files[path]
-        for _ in range(min(count, len(cases))):
+        for number in range(len(cases)):
             ranks = {
                 item: (
                     sum(in_test[x] for x in case),
@@ -41,7 +41,12 @@ def left_out(items):
                 )
                 for item, case in cases.items()
             }
-            chosen = cases.pop(min(ranks, key=ranks.get))
-            in_test.update(chosen)
-            in_file.update(chosen)
-        yield from cases
+            item = min(ranks, key=ranks.get)
+            case = cases.pop(item)
+            is_new = not case or not case <= in_test.keys()
+            if number >= count:
+                yield item, is_new
+            if number < count or is_new:
+                in_test.update(case)
+            if number < count:
+                in_file.update(case)

@@ -55,7 +55,9 @@ def _fused(plan: Plan, stage: Stage, outcomes: Outcomes) -> str:
     listed = ", ".join(lines[:_MOST_LINES]) + " and more" * (len(lines) > _MOST_LINES)
     block = min(blocks.block_length(program, own.avals), stage.edges // shards(stage))
     outcome = outcomes.get((program.body, stage.edges // shards(stage)), "it is split into shards")
-    if isinstance(outcome, int):
+    if outcome == stage.edges:
+        how = f"A generated loop takes all its {stage.edges:,} edges"
+    elif isinstance(outcome, int):
         how = f"A generated loop takes its {stage.edges:,} edges {outcome:,} at a time"
     else:
         how = f"XLA takes its {stage.edges:,} edges {block:,} at a time, because {outcome}"

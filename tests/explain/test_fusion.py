@@ -43,14 +43,15 @@ def test_it_says_what_runs_a_stage():
     def sorting(x, ids):
         return jax.ops.segment_sum(jnp.sort(x[ids] * ids[:, None].astype(x.dtype)), ids, 8)
 
-    assert "A generated loop takes its 4,096 edges" in explained(fusable)
+    assert "A generated loop takes all its 4,096 edges" in explained(fusable)
     assert "because the kernels have no `sort` for float32" in explained(sorting)
 
 
 @pytest.mark.cpu
 def test_equal_stages_of_different_lengths_are_told_apart():
     text = explained(lambda x, ids: fusable(x, ids) + fusable(2 * x, ids[:600]))
-    assert "A generated loop takes its 4,096 edges" in text and "XLA takes its 600 edges" in text
+    assert "A generated loop takes all its 4,096 edges" in text
+    assert "XLA takes its 600 edges" in text
 
 
 def test_a_stored_array_has_its_line_and_the_reason():
