@@ -10,7 +10,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.interpreters import mlir
 
 from jaxscatter import _jaxprs
-from jaxscatter._accelerate import axes, importer, products, regions
+from jaxscatter._accelerate import axes, importer, joint_sums, products, regions
 from jaxscatter._accelerate.chains import Chains
 from jaxscatter._accelerate.programs import StageProgram
 from jaxscatter._accelerate.stages import Schedule, Stage
@@ -49,7 +49,8 @@ class Plan:
     @classmethod
     def of(cls, jaxpr: Jaxpr, budget: int, obstacle: str | None) -> Plan:
         jaxpr, _ = importer.imported(jaxpr, regions.is_opened_to_fuse)
-        jaxpr = jaxpr if obstacle else products.moved_to_tables(jaxpr, budget)
+        if not obstacle:
+            jaxpr = joint_sums.joined(products.moved_to_tables(jaxpr, budget), budget)
         schedule = Schedule(Chains(jaxpr, jaxpr.outvars))
         steps, fused, declined = list(schedule), {}, {}
         for stage in (x for x in steps if isinstance(x, Stage)):

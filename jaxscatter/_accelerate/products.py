@@ -11,11 +11,10 @@ read that clamps and a write that drops can share one. A position that no edge r
 since a NaN there must not spread.
 """
 
-import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -23,14 +22,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxscatter import _jaxprs
-from jaxscatter._accelerate import importer
+from jaxscatter._accelerate.rewriting import Graph, Rewrite, is_plain, rewritten
 from jaxscatter._dtypes import INT32_MAX, decode_fill
 from jaxscatter._jaxprs import Atom, aval_of
 from jaxscatter._layout import Indexing
-from jaxscatter._meshes import is_on_several_devices
 from jaxscatter._positions import apply_mode
 from jaxscatter._primitives.definitions import gather, gather_p, scatter, scatter_p
 from jaxscatter._program.body import bytes_of
@@ -41,54 +38,30 @@ SMALLEST_MATRIX = 256  # elements
 _FEWEST_EDGES_FOR_A_POSITION = 3
 _MOVE_COST = 16  # the multiplications that take as long as gathering or scattering an element
 
-type _Rewrite = tuple[Callable[..., Any], Sequence[Atom]]  # a function, and its arguments
-
 
 def moved_to_tables(jaxpr: Jaxpr, budget: int) -> Jaxpr:
     """For an imported jaxpr. Rows within the budget are left as they are."""
     while rewrites := _Finder(jaxpr, budget).rewrites():
-        equations = []
-        for equation in jaxpr.eqns:
-            if equation not in rewrites:
-                equations.append(equation)
-                continue
-            function, arguments = rewrites[equation]
-            with equation.ctx.manager, jax.numpy_dtype_promotion("standard"):
-                body = jax.make_jaxpr(function)(*map(aval_of, arguments))
-            equations += _jaxprs.spliced(jaxpr, equation.replace(invars=list(arguments)), body)
-        jaxpr, _ = importer.tidied(
-            _jaxprs.inlined(jaxpr.replace(eqns=equations), _jaxprs.is_plain_call)
-        )
+        jaxpr = rewritten(jaxpr, rewrites)
     return jaxpr
 
 
-class _Finder:
+class _Finder(Graph):
     def __init__(self, jaxpr: Jaxpr, budget: int):
-        self._equations, self._budget = jaxpr.eqns, budget
-        self._makers = {x: equation for equation in jaxpr.eqns for x in equation.outvars}
-        self._users: dict[Var, list[JaxprEqn | None]] = collections.defaultdict(list)
-        for user, atoms in (*((x, x.invars) for x in jaxpr.eqns), (None, jaxpr.outvars)):
-            for x in (x for x in atoms if isinstance(x, Var)):
-                self._users[x].append(user)
+        super().__init__(jaxpr)
+        self._budget = budget
 
-    def rewrites(self) -> dict[JaxprEqn, _Rewrite]:
+    def rewrites(self) -> dict[JaxprEqn, Rewrite]:
         rules = {
             lax.dot_general_p: lambda x: self._of_rows(x) or self._over_edges(x),
             lax.split_p: self._split,
             scatter_p: self._sum,
         }
-        found = ((x, rules[x.primitive](x)) for x in self._equations if x.primitive in rules)
+        found = ((x, rules[x.primitive](x)) for x in self.equations if x.primitive in rules)
         return {equation: rewrite for equation, rewrite in found if rewrite}
 
-    def _maker(self, x: Atom, primitive: Any, *, alone: bool = False) -> JaxprEqn | None:
-        """The equation that makes `x`, if it has this primitive, and if `alone`, one user."""
-        maker = self._makers.get(x) if isinstance(x, Var) else None
-        if maker is None or maker.primitive is not primitive:
-            return None
-        return None if alone and len(self._users[maker.outvars[0]]) > 1 else maker
-
     def _parts(self, x: Atom) -> Sequence[Atom]:
-        joined = self._maker(x, lax.concatenate_p)
+        joined = self.maker(x, lax.concatenate_p)
         is_joined = joined and joined.params["dimension"] == aval_of(x).ndim - 1
         return joined.invars if joined and is_joined else [x]
 
@@ -101,7 +74,7 @@ class _Finder:
         indexing, own = call.params["indexing"], rows.shape[-1]
         avals = table, indices, rows
         if (indexing.outer, indexing.inner, table.ndim) != (0, 1, 2) or not all(
-            map(_is_plain, avals)
+            map(is_plain, avals)
         ):
             return False
         return (
@@ -119,12 +92,12 @@ class _Finder:
         is_counted = max(indices.size, aval_of(call.invars[0]).shape[0] + 2) <= INT32_MAX
         return is_counted and indexing.mode != "wrap" and not indexing.check
 
-    def _of_rows(self, product: JaxprEqn) -> _Rewrite | None:
+    def _of_rows(self, product: JaxprEqn) -> Rewrite | None:
         if (own := _RowProduct.of(product)) is None:
             return None
         rows, matrix = product.invars
         width, parts = aval_of(product.outvars[0]).shape[-1], self._parts(rows)
-        lookups = [self._maker(x, gather_p) for x in parts]
+        lookups = [self.maker(x, gather_p) for x in parts]
         if not any(self._gains(x, width) for x in lookups):
             return None
         if len(parts) > 1:
@@ -132,7 +105,7 @@ class _Finder:
         assert lookups[0]
         return partial(own.of_lookup, **lookups[0].params), [matrix, *lookups[0].invars]
 
-    def _over_edges(self, product: JaxprEqn) -> _Rewrite | None:
+    def _over_edges(self, product: JaxprEqn) -> Rewrite | None:
         """The gradient of a matrix."""
         left, right = map(aval_of, product.invars)
         edges = tuple(range(left.ndim - 1))
@@ -144,7 +117,7 @@ class _Finder:
 
         def is_movable(x: Atom, other: Atom) -> bool:
             """Where a small table gets many edges, its sums would lose accuracy."""
-            lookup = self._maker(x, gather_p)
+            lookup = self.maker(x, gather_p)
             if lookup is None or not self._gains_by_a_sum(lookup, aval_of(other).shape[-1]):
                 return False
             positions = aval_of(lookup.invars[0]).shape[0]
@@ -156,17 +129,17 @@ class _Finder:
                 continue
             if len(parts) > 1:
                 return own.of_parts, [other, *parts]
-            lookup = self._makers[parts[0]]  # type: ignore[index]
+            lookup = self.makers[parts[0]]  # type: ignore[index]
             return partial(own.of_lookup, **lookup.params), [other, *lookup.invars]
         return None
 
-    def _split(self, split: JaxprEqn) -> _Rewrite | None:
-        product = self._maker(split.invars[0], lax.dot_general_p, alone=True)
+    def _split(self, split: JaxprEqn) -> Rewrite | None:
+        product = self.maker(split.invars[0], lax.dot_general_p, alone=True)
         own = product and _RowProduct.of(product)
         if not (product and own and split.params["axis"] == aval_of(split.invars[0]).ndim - 1):
             return None
         width = aval_of(product.invars[0]).shape[-1]
-        users = (self._users[x] for x in split.outvars)
+        users = (self.users[x] for x in split.outvars)
         if not any(len(x) == 1 and self._is_movable_sum(x[0], width) for x in users):
             return None
         return partial(own.split, split.params["sizes"]), product.invars
@@ -176,14 +149,14 @@ class _Finder:
             return False
         return call.params["indexing"].mode == "drop" and self._gains_by_a_sum(call, width)
 
-    def _sum(self, call: JaxprEqn) -> _Rewrite | None:
+    def _sum(self, call: JaxprEqn) -> Rewrite | None:
         start, rows, indices = call.invars
         biases: list[Atom] = []
-        if (biased := self._maker(rows, lax.add_p, alone=True)) and aval_of(rows).ndim:
+        if (biased := self.maker(rows, lax.add_p, alone=True)) and aval_of(rows).ndim:
             rows, *biases = sorted(biased.invars, key=lambda x: -aval_of(x).size)
             if math.prod(aval_of(biases[0]).shape[:-1]) > 1:
                 return None
-        product = self._maker(rows, lax.dot_general_p, alone=True)
+        product = self.maker(rows, lax.dot_general_p, alone=True)
         own = product and _RowProduct.of(product)
         if not (product and own and aval_of(rows).shape == aval_of(call.invars[1]).shape):
             return None
@@ -197,16 +170,11 @@ class _Finder:
         ]
 
 
-def _is_plain(aval: Any) -> bool:
-    is_static = all(isinstance(size, int) and size > 0 for size in aval.shape)
-    return is_static and not (is_on_several_devices(aval) or aval.manual_axis_type.varying)
-
-
 def _has_one_dtype(product: JaxprEqn) -> bool:
     """Parts that are rounded to 16 bits would be less accurate than the whole."""
     avals = [aval_of(x) for x in (*product.invars, *product.outvars)]
     dtypes = {x.dtype.name for x in avals}
-    is_usual = isinstance(product.params["precision"], tuple | None) and all(map(_is_plain, avals))
+    is_usual = isinstance(product.params["precision"], tuple | None) and all(map(is_plain, avals))
     return is_usual and dtypes in ({"float32"}, {"float64"})
 
 

@@ -20,6 +20,8 @@ NAMES = ("bcoo_dot_general", "bcoo_dot_general_sampled", "bcoo_extract")
 
 def as_gathers(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
     """A function of the equation's operands, or `None` for a layout that is left as it is."""
+    if any(0 in aval_of(x).shape for x in equation.invars):
+        return None
     if equation.primitive.name != "bcoo_dot_general":  # these are written in plain JAX
         return partial(equation.primitive.impl, **equation.params)
     data, indices, _ = map(aval_of, equation.invars)
