@@ -165,6 +165,16 @@ class Arithmetic:
         found = getattr(builder, "us"[signed] + name)(x, builder.select(traps, one, y))
         return builder.select(by_zero, minus_one if name == "div" else x, found)
 
+    def _shift(self, name: str, dtype: np.dtype, x: ir.Value, count: ir.Value) -> ir.Value:
+        """As in XLA, a count that is negative or too large shifts every bit out."""
+        builder, most = self.builder, self._constant(8 * dtype.itemsize - 1, x.type)
+        fits = builder.icmp_unsigned("<=", count, most)
+        count = builder.select(fits, count, most)
+        if name == "shift_right_arithmetic":
+            return builder.ashr(x, count)
+        shifted = (builder.shl if name == "shift_left" else builder.lshr)(x, count)
+        return builder.select(fits, shifted, self.zeros(dtype))
+
     def _truncate(self, x: ir.Value, target: np.dtype) -> ir.Value:
         """A float as an integer. It saturates, and NaN becomes 0."""
         builder, vector, limits = self.builder, self.type_of(target), np.iinfo(target)
@@ -214,18 +224,14 @@ class Arithmetic:
                 return getattr(builder, f"{name}_")(*x)
             case "xor":
                 return builder.xor(*x)
-            case "shift_right_logical":
-                return builder.lshr(*x)
-            case "shift_left":
-                return builder.shl(*x)
-            case "shift_right_arithmetic":
-                return builder.ashr(*x)
+            case "shift_left" | "shift_right_logical" | "shift_right_arithmetic":
+                return self._shift(name, dtype, *x)
             case "bitcast_convert_type":
                 return builder.bitcast(x[0], self.type_of(result))
             case "neg":
                 return builder.fneg(x[0]) if inexact else builder.neg(x[0])
             case "multiply_add":
-                return self.multiply_add(*x, dtype)
+                return self._intrinsic("fmuladd", dtype, *x)
             case "exp":
                 return self._exp(x[0], dtype)
             case "broadcast_in_dim" | "stop_gradient":

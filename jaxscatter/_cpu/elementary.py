@@ -85,6 +85,48 @@ def _log1p(x: Number) -> Number:
     return jnp.where((total == 1) | (x == np.inf), x, lax.log(total) * (x / (total - 1)))
 
 
+def _sinh(x: Number) -> Number:
+    grown = lax.expm1(abs(x))
+    return _with_sign_of(x, jnp.where(abs(x) > 20, _half_exp(x), (grown + grown / (grown + 1)) / 2))
+
+
+def _cosh(x: Number) -> Number:
+    half = _half_exp(x)
+    return half + 0.25 / half
+
+
+def _half_exp(x: Number) -> Number:
+    """Of `abs(x)`. It is finite for a little longer than the exponential itself."""
+    root = lax.exp(abs(x) / 2)
+    return root / 2 * root
+
+
+def _log_of_far(x: Number, near: Number) -> Number:
+    """`log1p(near)`, where that tends to `log(2 * x)` and may have overflowed."""
+    is_far = x > 1e9
+    return lax.log1p(jnp.where(is_far, x, near)) + jnp.where(is_far, math.log(2) - 1 / x, 0)
+
+
+def _asinh(x: Number) -> Number:
+    return _with_sign_of(x, _log_of_far(abs(x), abs(x) + x * x / (1 + lax.sqrt(1 + x * x))))
+
+
+def _acosh(x: Number) -> Number:
+    return jnp.where(x < 1, np.nan, _log_of_far(x, x - 1 + lax.sqrt((x - 1) * (x + 1))))
+
+
+def _atan2(y: Number, x: Number) -> Number:
+    """Folds the angle into a sixteenth of a turn, where the series is short."""
+    short, long = lax.min(abs(x), abs(y)), lax.max(abs(x), abs(y))
+    slope = jnp.where(long == 0, 0, jnp.where(short == long, 1, short / long))
+    is_steep = slope > math.tan(math.pi / 8)
+    rest = jnp.where(is_steep, (slope - 1) / (slope + 1), slope)
+    angle = rest * _polynomial(rest * rest, [(-1) ** n / (2 * n + 1) for n in _terms(x, 9, 20)])
+    angle = jnp.where(is_steep, angle + math.pi / 4, angle)
+    angle = jnp.where(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    return _with_sign_of(y, jnp.where(_bits(x) < 0, math.pi - angle, angle))
+
+
 def _pow(x: Number, y: Number) -> Number:
     """In float64, since the exponential magnifies the logarithm's error."""
     base, power = x.astype(np.float64), y.astype(np.float64)
@@ -190,6 +232,14 @@ _ANY: dict[str, Callable[..., Number]] = {
     "square": lambda x: x * x,
 }
 _FLOAT: dict[str, Callable[..., Number]] = {
+    "acos": lambda x: lax.atan2(lax.sqrt((1 + x) * (1 - x)), x),
+    "acosh": _acosh,
+    "asin": lambda x: lax.atan2(x, lax.sqrt((1 + x) * (1 - x))),
+    "asinh": _asinh,
+    "atan": lambda x: lax.atan2(x, jnp.ones_like(x)),
+    "atan2": _atan2,
+    "atanh": lambda x: _with_sign_of(x, lax.log1p(2 * abs(x) / (1 - abs(x))) / 2),
+    "cosh": _cosh,
     "exp2": _exp2,
     "expm1": _expm1,
     "is_finite": lambda x: abs(x) < np.inf,
@@ -198,6 +248,7 @@ _FLOAT: dict[str, Callable[..., Number]] = {
     "logistic": lambda x: 1 / (1 + lax.exp(-x)),
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "rsqrt": lambda x: 1 / lax.sqrt(x),
+    "sinh": _sinh,
     "tanh": _tanh,
 }
 _FLOAT32: dict[str, Callable[..., Number]] = {

@@ -15,14 +15,16 @@ _COMPARISONS = ("eq", "ne", "lt", "gt", "le", "ge")
 _ALL = (*_ORDERED, "complex")
 
 # The kinds of dtype on which `arithmetic` computes exactly what JAX does, or to rounding. It also
-# has shifts and bit casts for our own steps, which stay within the ranges that those are right for.
+# has bit casts between equal widths, for our own steps.
 KINDS = {
     **dict.fromkeys(("add", "add_any", "sub", "mul", "neg"), _NUMBERS),
     **dict.fromkeys((*_COMPARISONS, "min", "max"), _ORDERED),
     **dict.fromkeys(("and", "or", "xor", "not"), _BITS),
     **dict.fromkeys(("abs", "div"), ("integer", "float")),
     **dict.fromkeys(("exp", "sqrt", "floor", "ceil", "round"), ("float",)),
-    "rem": ("integer",),
+    **dict.fromkeys(
+        ("rem", "shift_left", "shift_right_logical", "shift_right_arithmetic"), ("integer",)
+    ),
     **dict.fromkeys(("broadcast_in_dim", "stop_gradient", "select_n"), _ALL),
 }
 

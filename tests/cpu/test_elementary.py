@@ -22,6 +22,14 @@ ANY_FLOAT = {
     "log1p": (lax.log1p, np.log1p, 5),
     "logistic": (lax.logistic, lambda x: 1 / (1 + np.exp(-x)), 4),
     "tanh": (lax.tanh, np.tanh, 4),
+    "sinh": (lax.sinh, np.sinh, 5),
+    "cosh": (lax.cosh, np.cosh, 5),
+    "asinh": (lax.asinh, np.arcsinh, 5),
+    "acosh": (lax.acosh, np.arccosh, 5),
+    "atanh": (lax.atanh, np.arctanh, 5),
+    "asin": (lax.asin, np.arcsin, 5),
+    "acos": (lax.acos, np.arccos, 5),
+    "atan": (lax.atan, np.arctan, 4),
     "rsqrt": (lax.rsqrt, lambda x: 1 / np.sqrt(x), 2),
     "fifth power": (lambda x: x**5, lambda x: x**5, 4),
     "inverse": (lambda x: x**-1, np.reciprocal, 1),
@@ -73,7 +81,8 @@ def test_float32(name):
 
 
 @pytest.mark.parametrize(
-    ("function", "reference", "units"), [(lax.pow, np.power, 1), (lax.rem, np.fmod, 0)]
+    ("function", "reference", "units"),
+    [(lax.pow, np.power, 1), (lax.rem, np.fmod, 0), (lax.atan2, np.arctan2, 4)],
 )
 def test_two_operands(function, reference, units):
     special = np.array([*SPECIAL[:11], *np.negative(SPECIAL[:11])], np.float32)

@@ -106,8 +106,8 @@ def read(emit: RowEmitter, array: Array, addresses: Row, ahead: Row | None = Non
             with emit.on_edge(edge):
                 return _of_edge(emit, ahead, ahead.shape, dtype.itemsize, place)
 
-        starts = _pointers(emit, addresses, place)
-        for column, vector in transfers.load(emit, starts, width, dtype, ahead and next_start):
+        starts, later = _pointers(emit, addresses, place), next_start if ahead else None
+        for column, vector in transfers.load(emit, starts, width, dtype, later):
             emit.put(runs, (*place, column), vector)
     return row
 

@@ -92,7 +92,7 @@ class Tile:
 
     def prefetch_short_rows(self, later: Edges) -> None:
         """Those of direct arrays, which in a sorted loop the processor cannot foresee."""
-        each = [(x, aval_of(row), memory) for row, (x, memory) in self.operands.items()]
+        each: list[Any] = [(x, aval_of(row), memory) for row, (x, memory) in self.operands.items()]
         each += [(x, aval_of(row), memory) for x, (row, *_), memory in self.results]
         for own, aval, memory in each:
             if isinstance(own, Direct) and self._jumps(own) and bytes_of(aval) < LINE:

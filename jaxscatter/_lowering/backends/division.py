@@ -123,7 +123,9 @@ def _copies(program: Program, target: Target) -> int:
     work = _cost(program, range(len(program.writes))) / _written(program)
     needed = max(_FEWEST_COPIES, work / _BLOCK_COST)
     affordable = min(program.budget // size, density * 2, _MOST_COPIES)
-    if affordable < min(needed, _MOST_COPIES) or not all(x.write.reduction.merge for x in results):
+    if affordable < min(needed, _MOST_COPIES) or any(
+        x.write.reduction in (MUL, UPDATE) for x in results
+    ):
         return 0
     return 1 << int(math.log2(min(affordable, max(1.5 * needed, density / 4))))
 
@@ -139,7 +141,7 @@ def _sorting_pays(program: Program, index: int) -> bool:
     is_exact = not any(is_inexact(aval_of(x).dtype) for x in _jaxprs.variables(atoms))
     is_direct = all(program.reads[n].index is None for n in body.used_inputs)
     alike = [n for n in range(len(program.indices)) if _inputs(program, n) == body.used_inputs]
-    pairs = zip(
+    pairs: Any = zip(
         (*program.reads, *program.writes),
         (*program.body.inputs, *program.written_rows),
         strict=True,

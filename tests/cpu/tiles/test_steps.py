@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.cpu, pytest.mark.sample(3)]
 FLOATS = [jnp.bfloat16, np.float16, np.float32, np.float64]
 INTEGERS = [np.int8, np.uint8, np.int16, np.int32, np.uint32, np.int64, np.uint64]
 COMPARISONS = [lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge]
+SHIFTS = [lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic]
 ARITHMETIC = [lax.add, lax.sub, lax.mul, lax.div, lax.min, lax.max]
 
 
@@ -62,7 +63,7 @@ def test_elementwise(dtype):
                 lax.bitwise_and,
                 lax.bitwise_or,
                 lax.bitwise_xor,
-                *[lax.rem] * (dtype is not bool),
+                *[lax.rem, *SHIFTS] * (dtype is not bool),
             ]
             unary += [lax.bitwise_not]
         return [*(f(x, y) for f in binary), *(f(x) for f in unary)]
@@ -192,7 +193,7 @@ def test_lookups_within_a_row(mode, dtype):
         (lambda x: x @ x, np.int32, "matrices of floats"),
         (lambda x: lax.reduce_or(x, (0,)), np.int32, "only for bools"),
         (lambda x: lax.mul(x, x, out_dtype=bool), np.float32, "`mul`"),
-        (lambda x: x << x, np.int32, "`shift_left`"),
+        (lax.population_count, np.int32, "`population_count`"),
     ],
 )
 def test_xla_runs_what_a_loop_lacks(function, dtype, reason):
