@@ -116,12 +116,7 @@ class _Finder(Graph):
             return None
 
         def is_movable(x: Atom, other: Atom) -> bool:
-            """Where a small table gets many edges, its sums would lose accuracy."""
-            lookup = self.maker(x, gather_p)
-            if lookup is None or not self._gains_by_a_sum(lookup, aval_of(other).shape[-1]):
-                return False
-            positions = aval_of(lookup.invars[0]).shape[0]
-            return math.prod(left.shape[:-1]) <= LONGEST_PLAIN_SUM * positions
+            return self._gains_by_a_sum(self.maker(x, gather_p), aval_of(other).shape[-1])
 
         for side, (rows, other) in enumerate((product.invars, product.invars[::-1])):
             own, parts = _EdgeProduct(side, product.params), self._parts(rows)
@@ -130,8 +125,20 @@ class _Finder(Graph):
             if len(parts) > 1:
                 return own.of_parts, [other, *parts]
             lookup = self.makers[parts[0]]  # type: ignore[index]
-            return partial(own.of_lookup, **lookup.params), [other, *lookup.invars]
+            indexing = lookup.params["indexing"].replace(lenient=self._is_summed_plainly(lookup))
+            return partial(own.of_lookup, indexing, lookup.params["fill"]), [other, *lookup.invars]
         return None
+
+    def _is_summed_plainly(self, lookup: JaxprEqn) -> bool:
+        """Whether the caller has a plain sum through the same indices, and ours may share it.
+
+        A long plain sum is less accurate than the product that it would replace.
+        """
+        table, indices = lookup.invars
+        is_short = aval_of(indices).size <= LONGEST_PLAIN_SUM * aval_of(table).shape[0]
+        calls = (x for x in self.users[indices] if x and x.primitive is scatter_p)  # type: ignore[index]
+        sums = (x for x in calls if x.params["reduction"] is ADD and x.params["indexing"].lenient)
+        return is_short and any(aval_of(x.outvars[0]).dtype.kind == "f" for x in sums)
 
     def _split(self, split: JaxprEqn) -> Rewrite | None:
         product = self.maker(split.invars[0], lax.dot_general_p, alone=True)
@@ -262,13 +269,11 @@ class _EdgeProduct:
 
     def of_lookup(
         self,
+        indexing: Indexing,
+        fill: bytes | None,
         other: jax.Array,
         table: jax.Array,
         indices: jax.Array,
-        *,
-        indexing: Indexing,
-        shape: Any,
-        fill: bytes | None,
     ) -> jax.Array:
         sums, counts = _in_slots(other, indices, len(table), indexing)
         ends = [lax.slice_in_dim(table, n, n + 1) for n in (0, len(table) - 1)]

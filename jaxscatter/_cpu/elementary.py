@@ -138,11 +138,11 @@ def _pow(x: Number, y: Number) -> Number:
     result = jnp.where((x < 0) & (x > -np.inf) & ~is_whole, np.nan, result)
     result = jnp.where(x == 1, 1, result)
     # For a literal power such as 2.0, LLVM keeps only these few multiplications.
-    count, product = abs(y).astype(np.int32), jnp.ones_like(base)
+    count, product = abs(power).astype(np.int32), jnp.ones_like(base)
     for bit in range(4):
         product, base = jnp.where(count & 1 << bit != 0, product * base, product), base * base
     product = jnp.where(y < 0, 1 / product, product).astype(x.dtype)
-    return jnp.where(is_whole & (abs(y) < 16), product, result)
+    return jnp.where(is_whole & (abs(power) < 16), product, result)
 
 
 def _integer_pow(x: Number, y: int) -> Number:

@@ -14,8 +14,7 @@ _ORDERED = ("bool", "integer", "float")
 _COMPARISONS = ("eq", "ne", "lt", "gt", "le", "ge")
 _ALL = (*_ORDERED, "complex")
 
-# The kinds of dtype on which `arithmetic` computes exactly what JAX does, or to rounding. It also
-# has bit casts between equal widths, for our own steps.
+# The kinds of dtype on which `arithmetic` computes exactly what JAX does, or to rounding.
 KINDS = {
     **dict.fromkeys(("add", "add_any", "sub", "mul", "neg"), _NUMBERS),
     **dict.fromkeys((*_COMPARISONS, "min", "max"), _ORDERED),
@@ -56,6 +55,11 @@ def why_not_on_rows(equation: Any) -> str | None:
     if name == "select_n" and (len(dtypes) != 3 or dtypes[0].kind != "b"):
         return "the kernels select only by a bool"
     if name == "convert_element_type":
+        return None
+    if (
+        name == "bitcast_convert_type"
+        and dtypes[0].itemsize == equation.outvars[0].aval.dtype.itemsize
+    ):
         return None
     if dtypes and kind(dtypes[-1]) in KINDS.get(name, ()):
         same = name == "select_n" or len(set(dtypes)) == 1

@@ -39,6 +39,7 @@ class Target:
       in_shards: whether it is split over an explicit mesh. Each shard then gets its own target.
       plain_graph: whether it should become few operations and no control flow, however slow.
       has_kernels: whether its parts can run on CPU kernels, though no single one runs it.
+      can_raise: whether such parts can raise for a bad index.
     """
 
     native: bool
@@ -52,6 +53,7 @@ class Target:
     in_shards: bool = False
     plain_graph: bool = False
     has_kernels: bool = False
+    can_raise: bool = False
 
     @property
     def why_no_kernel(self) -> str | None:
@@ -100,8 +102,9 @@ def without_kernel(ctx: Any, reason: str) -> Target:
     module = ctx.module_context
     on_one_cpu = not _why_not_one_cpu(module)
     machine = _has_float64(module), devices(module)
+    has_kernels = on_one_cpu and abi.is_compatible()
     return Target(
-        False, on_one_cpu, reason, *machine, has_kernels=on_one_cpu and abi.is_compatible()
+        False, on_one_cpu, reason, *machine, has_kernels=has_kernels, can_raise=can_raise(ctx)
     )
 
 

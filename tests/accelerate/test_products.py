@@ -95,6 +95,16 @@ def test_a_bad_index_still_raises():
         jax.block_until_ready(fused(x, np.append(senders[1:], np.int32(77))))
 
 
+def test_a_hot_position_costs_a_matrix_no_accuracy():
+    x, ids = np.ones((2000, 16), "f4"), np.zeros(1 << 20, "i4")
+
+    def gradient(x, ids, scale):
+        return x[ids].T @ jnp.sqrt(x[ids + 1] * scale)
+
+    actual = js.accelerate(gradient)(x, ids, np.float32(0.01))
+    np.testing.assert_allclose(actual, 0.1 * len(ids), 1e-5)
+
+
 def test_narrow_floats_keep_their_products():
     floats, *ids = arguments()
     floats = [x.astype(jnp.bfloat16) for x in floats]

@@ -25,6 +25,7 @@ from jaxscatter._dtypes import is_inexact
 from jaxscatter._jaxprs import aval_of
 from jaxscatter._layout import Indexing
 from jaxscatter._lowering.backends import blocks, sweeps
+from jaxscatter._lowering.passes import strict
 from jaxscatter._lowering.target import Target
 from jaxscatter._primitives.definitions import gather
 from jaxscatter._program import Program
@@ -54,7 +55,7 @@ class Division:
     @classmethod
     def of(cls, program: Program, target: Target) -> Division:
         writes = _indexed(program)
-        if not writes or not all(_can_scatter(program, n) for n in writes):
+        if not writes or not all(_can_scatter(program, target, n) for n in writes):
             return cls()
         index, *others = written_indices(program)
         if not others and _sorting_pays(program, index):
@@ -90,10 +91,15 @@ def _written(program: Program) -> int:
     return sum(program.written_rows[n].size for n in _indexed(program))
 
 
-def _can_scatter(program: Program, number: int) -> bool:
+def _can_scatter(program: Program, target: Target, number: int) -> bool:
+    """Only a scatter can mark a bad index."""
     write = program.writes[number]
+    assert write.index is not None
+    check = program.indices[write.index].indexing.check
     kinds = (MIN, MAX, UPDATE) if write.dtype == bool else (ADD, MUL, MIN, MAX, UPDATE)
-    return write.reduction in kinds
+    return write.reduction in kinds and (
+        not check or strict.raises(check, write.dtype, target.can_raise)
+    )
 
 
 def _cost(program: Program, writes: Sequence[int]) -> float:

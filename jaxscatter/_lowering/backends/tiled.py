@@ -21,17 +21,13 @@ FEWEST_EDGES = 1 << 10  # below which a loop is not worth compiling. It must be 
 OUTCOMES = Log[tuple[tuple[Body, int], int | str]]()
 
 
-def why_not(
-    program: Program, target: Target, operands: Sequence[Any], can_raise: bool
-) -> str | None:
-    if reason := _why_not(program, target, operands, can_raise):
+def why_not(program: Program, target: Target, operands: Sequence[Any]) -> str | None:
+    if reason := _why_not(program, target, operands):
         OUTCOMES.add(((program.body, program.grid.edges), reason))
     return reason
 
 
-def _why_not(
-    program: Program, target: Target, operands: Sequence[Any], can_raise: bool
-) -> str | None:
+def _why_not(program: Program, target: Target, operands: Sequence[Any]) -> str | None:
     if not target.has_kernels:
         return "no CPU kernel can run here"
     if program.budget is None or program.elementwise or len(program.grid.shape) != 1:
@@ -48,8 +44,10 @@ def _why_not(
     from jaxscatter._lowering.backends import translation  # imports LLVM
 
     program = with_selects(program)
-    for x in translation.range_checks(program):
-        if not (x.indexing.check and strict.raises(x.indexing.check, x.values.dtype, can_raise)):
+    for x in translation.range_checks(program, ()):
+        if not (
+            x.indexing.check and strict.raises(x.indexing.check, x.values.dtype, target.can_raise)
+        ):
             return "it must mark a bad index in its rows"
     return translation.why_not(program, operands)
 

@@ -60,7 +60,7 @@ _VIEWS = ("broadcast_in_dim", "reshape", "squeeze")
 
 @dataclasses.dataclass(frozen=True)
 class RangeCheck:
-    """A check of a read or of a guard in the body, with its rows of indices and of values."""
+    """A check of a read, a write or a guard in the body, with its rows of indices and of values."""
 
     indices: Sequence[_jaxprs.Atom]
     sizes: tuple[Shape, ...]
@@ -68,11 +68,14 @@ class RangeCheck:
     indexing: Indexing
 
 
-def range_checks(program: Program) -> Iterator[RangeCheck]:
+def range_checks(program: Program, written: Sequence[int]) -> Iterator[RangeCheck]:
+    """`written` are the indices that the loop itself writes through."""
     jaxpr = program.body.flat.jaxpr
-    for read, row in zip(program.reads, jaxpr.invars, strict=True):
-        if read.index is not None and (index := program.indices[read.index]).indexing.check:
-            yield RangeCheck([jaxpr.outvars[read.index]], (index.sizes,), row.aval, index.indexing)
+    uses = [(read.index, row) for read, row in zip(program.reads, program.body.inputs, strict=True)]
+    uses += [(write.index, write) for write in program.writes if write.index in written]
+    for number, values in uses:
+        if number is not None and (index := program.indices[number]).indexing.check:
+            yield RangeCheck([jaxpr.outvars[number]], (index.sizes,), values, index.indexing)
     for step in jaxpr.eqns:
         if step.primitive is guard_p and step.params["active"]:
             values, *indices = step.invars
@@ -83,7 +86,7 @@ def why_not(program: Program, operands: Sequence[Any]) -> str | None:
     """The reason for which no loop can hold the program's rows or run its body."""
     if LANES * blocks.temporary_bytes(program, operands) > _MOST_SCRATCH_BYTES * program.grid.edges:
         return "its rows are too long"
-    checked = {id(x) for check in range_checks(program) for x in check.indices}
+    checked = {id(x) for check in range_checks(program, ()) for x in check.indices}
     if len(program.writes) + len(written_indices(program)) + len(checked) > MOST_RESULTS:
         return "it has too many results"
     jaxpr = program.body.flat.jaxpr
@@ -177,11 +180,12 @@ class Translation:
     """
 
     def __init__(self, program: Program, target: Target, operands: Sequence[jax.Array]):
-        self._program, self._target, self._checks = program, target, list(range_checks(program))
+        self._program, self._target = program, target
         self.division, self._starts = Division.of(program, target), program.starts(operands)
         is_inside = self.division.scatters
         self._written_inside = written_indices(program) if is_inside else []
         self._left_for_scatters = [] if is_inside else written_indices(program)
+        self._checks = list(range_checks(program, self._written_inside))
         self._block = self._block_length()
         jaxpr, ports, arrays = self._traced(operands)
         shared = [x for x in jaxpr.invars if isinstance(ports[x], Shared)]

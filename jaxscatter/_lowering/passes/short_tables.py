@@ -73,10 +73,10 @@ def _matches(layout: Layout, indexing: Indexing, indices: jax.Array) -> tuple[ja
 def _gather(
     layout: Layout, indexing: Indexing, fill: bytes | None, table: jax.Array, indices: jax.Array
 ) -> jax.Array:
-    """The largest of one element and the least number is that element, even if it is -0.0."""
+    """Takes the largest of one element's bits and zeros, so that no bit changes."""
     matches, in_range = _matches(layout, indexing, indices)
-    table = lax.expand_dims(table, [1 + n for n in layout.update_axes])
-    found = lax.reduce_max(jnp.where(matches, table, MAX.identity(table.dtype)), [layout.outer])
+    bits = lax.expand_dims(table.view(f"u{table.itemsize}"), [1 + n for n in layout.update_axes])
+    found = lax.reduce_max(jnp.where(matches, bits, 0), [layout.outer]).view(table.dtype)
     return jnp.where(in_range, found, decode_fill(fill, table.dtype))
 
 
@@ -92,4 +92,7 @@ def _scatter(
     own = jnp.where(
         matches, jnp.expand_dims(updates, layout.outer), neutral(reduction, table.dtype)
     )
-    return reduction.combine(table, _REDUCE[reduction](own, [1 + n for n in layout.update_axes]))
+    axes = [1 + n for n in layout.update_axes]
+    return jnp.where(
+        matches.any(axes), reduction.combine(table, _REDUCE[reduction](own, axes)), table
+    )

@@ -150,7 +150,7 @@ PIPELINE = Pipeline(
         Backend(_on_kernel, lambda _, call: call.target.why_no_kernel),
         Backend(
             _in_generated_loop,
-            lambda site, call: tiled.why_not(call.program, call.target, site.avals, site.can_raise),
+            lambda site, call: tiled.why_not(call.program, call.target, site.avals),
         ),
         Backend(
             lambda site, call: site.lower(partial(blocks.run, call.program, call.target)),

@@ -1,12 +1,14 @@
 """Whole chains in generated loops: their values, their bits, and the memory that they touch."""
 
 import contextlib
+from functools import partial
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import jaxscatter as js
 from benchmarks.models import PROGRAMS
@@ -189,6 +191,25 @@ def test_a_bad_index_raises(read):
         assert_agree(fused(x, ids), jax.jit(total)(x, ids))
     with pytest.raises(Exception, match=str(NODES + 66)):
         jax.block_until_ready(fused(x, np.append(ids[:-1], np.int32(NODES + 66))))
+
+
+@pytest.mark.sample(None)
+@pytest.mark.parametrize("way", ["sorted", "copies", "blocks"])
+def test_a_bad_index_of_a_write_raises_or_marks(way):
+    (x, *_), ids = arguments(1, 4)[0], np.arange(100, dtype="i4") % NODES
+    bad = np.append(ids[:-1], np.int32(NODES + 66))
+
+    def total(x, receivers, mode=None):
+        return js.segment_sum(jnp.tanh(x[ids]), receivers, NODES, mode=mode)
+
+    fused = js.accelerate(total, budget=256, static_argnames="mode")
+    with divided(way):
+        for good in ids, ids - 1:
+            assert_agree(fused(x, good), total(x, good))
+        with pytest.raises(Exception, match=str(NODES + 66)):
+            jax.block_until_ready(fused(x, bad))
+        error, marked = checkify.checkify(partial(fused, mode="checkify"))(x, bad)
+    assert error.get() and np.isnan(marked).any()
 
 
 def test_each_shard_has_a_loop():

@@ -184,6 +184,26 @@ def test_lookups_within_a_row(mode, dtype):
     )
 
 
+def test_lookups_within_a_row_keep_every_bit():
+    x, ids = np.tile(np.float32([1e-40, -0.0, 1]), (16, 1)), np.full((16, 2), 2, "i4")
+    with in_loops():
+        read, added = on_each_row(
+            lambda x, ids: [
+                js.gather_slices(x, ids - 2, mode="drop"),
+                js.scatter_slices(x, ids, x[2], reduction="add", mode="drop"),
+            ],
+            x,
+            ids,
+        )
+    assert np.asarray(read)[0].tobytes() == x[:2, 0].tobytes()
+    assert np.asarray(added)[0].tobytes() == np.float32([1e-40, -0.0, 3]).tobytes()
+
+
+def test_the_least_integer_as_a_power():
+    powers = np.int8([-128, 127, -3, 0] * 4)
+    assert_as_xla(lambda x, y: [lax.pow(x, y)], np.full(16, 1.5, "f4"), powers, tolerance=1e-5)
+
+
 @pytest.mark.parametrize(
     ("function", "dtype", "reason"),
     [
