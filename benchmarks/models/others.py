@@ -248,7 +248,8 @@ _FIELD = "Others"
 PROGRAMS = [
     Program("hash_grid", _FIELD, hash_grid, Sizes(nodes=1 << 19, edges=1 << 20)),
     Program("bundle_adjustment", _FIELD, bundle_adjustment, Sizes(nodes=131_072, edges=1 << 20)),
-    Program("point_convolution", _FIELD, point_convolution, Sizes(nodes=16_384)),
+    # On skewed indices, jit's gradient is 2e-3 off the one in float64.
+    Program("point_convolution", _FIELD, point_convolution, Sizes(nodes=16_384), tolerance=1e-2),
     Program("knowledge_graph", _FIELD, knowledge_graph, Sizes(edges=131_072)),
     Program("tomography", _FIELD, tomography, Sizes(nodes=512**2, edges=1 << 22)),
 ]

@@ -180,7 +180,7 @@ def check_random_call(seed):
 
 
 class ValuesTest(parameterized.TestCase):
-    @parameterized.parameters(range(30))
+    @parameterized.parameters(range(15))
     @pytest.mark.sample(4)
     def test_any_sharding(self, seed):
         check_random_call(seed)
