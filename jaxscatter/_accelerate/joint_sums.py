@@ -5,7 +5,6 @@ A generated loop keeps copies of each small table that it writes, so it gains by
 
 import math
 from collections.abc import Hashable, Iterator
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -45,9 +44,9 @@ def joined(jaxpr: Jaxpr, budget: int) -> Jaxpr:
         if len(sums) > 1:
             calls = [graph.makers[x] for x in sums]  # type: ignore[index]
             others = [x for own in groups.values() if own is not sums for x in own]
-            function = partial(_joint_sum, calls[0].params["indexing"], len(calls))
+            statics = calls[0].params["indexing"], len(calls)
             rows = (call.invars[n] for n in (1, 2) for call in calls)
-            rewrites[equation] = function, [calls[0].invars[0], *rows, *others]
+            rewrites[equation] = Rewrite(_joint_sum, statics, [calls[0].invars[0], *rows, *others])
     return rewritten(jaxpr, rewrites)
 
 

@@ -15,7 +15,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -101,9 +100,10 @@ class _Finder(Graph):
         if not any(self._gains(x, width) for x in lookups):
             return None
         if len(parts) > 1:
-            return own.of_parts, [matrix, *parts]
+            return Rewrite(_RowProduct.of_parts, (own,), [matrix, *parts])
         assert lookups[0]
-        return partial(own.of_lookup, **lookups[0].params), [matrix, *lookups[0].invars]
+        statics = own, *map(lookups[0].params.get, ("indexing", "fill"))
+        return Rewrite(_RowProduct.of_lookup, statics, [matrix, *lookups[0].invars])
 
     def _over_edges(self, product: JaxprEqn) -> Rewrite | None:
         """The gradient of a matrix."""
@@ -119,14 +119,15 @@ class _Finder(Graph):
             return self._gains_by_a_sum(self.maker(x, gather_p), aval_of(other).shape[-1])
 
         for side, (rows, other) in enumerate((product.invars, product.invars[::-1])):
-            own, parts = _EdgeProduct(side, product.params), self._parts(rows)
+            own, parts = _EdgeProduct(side, product.params["precision"]), self._parts(rows)
             if not any(is_movable(x, other) for x in parts):
                 continue
             if len(parts) > 1:
-                return own.of_parts, [other, *parts]
+                return Rewrite(_EdgeProduct.of_parts, (own,), [other, *parts])
             lookup = self.makers[parts[0]]  # type: ignore[index]
             indexing = lookup.params["indexing"].replace(lenient=self._is_summed_plainly(lookup))
-            return partial(own.of_lookup, indexing, lookup.params["fill"]), [other, *lookup.invars]
+            statics = own, indexing, lookup.params["fill"]
+            return Rewrite(_EdgeProduct.of_lookup, statics, [other, *lookup.invars])
         return None
 
     def _is_summed_plainly(self, lookup: JaxprEqn) -> bool:
@@ -149,7 +150,7 @@ class _Finder(Graph):
         users = (self.users[x] for x in split.outvars)
         if not any(len(x) == 1 and self._is_movable_sum(x[0], width) for x in users):
             return None
-        return partial(own.split, split.params["sizes"]), product.invars
+        return Rewrite(_RowProduct.split, (own, split.params["sizes"]), product.invars)
 
     def _is_movable_sum(self, call: JaxprEqn | None, width: int) -> bool:
         if call is None or call.primitive is not scatter_p or call.params["reduction"] is not ADD:
@@ -169,12 +170,8 @@ class _Finder(Graph):
             return None
         if not self._is_movable_sum(call, aval_of(product.invars[0]).shape[-1]):
             return None
-        return partial(own.summed, call.params["indexing"]), [
-            start,
-            indices,
-            *product.invars,
-            *biases,
-        ]
+        arguments = [start, indices, *product.invars, *biases]
+        return Rewrite(_RowProduct.summed, (own, call.params["indexing"]), arguments)
 
 
 def _has_one_dtype(product: JaxprEqn) -> bool:
@@ -219,16 +216,14 @@ class _RowProduct:
 
     def of_lookup(
         self,
+        indexing: Indexing,
+        fill: bytes | None,
         matrix: jax.Array,
         table: jax.Array,
         indices: jax.Array,
-        *,
-        indexing: Indexing,
-        shape: Any,
-        fill: bytes | None,
     ) -> jax.Array:
         products = self(table, matrix)
-        shape = (*shape[:-1], products.shape[1])
+        shape = (*indices.shape[:-2], products.shape[1])
         rows = gather(products, indices, indexing, shape, fill)
         if indexing.mode != "drop":
             return rows
@@ -258,11 +253,11 @@ class _EdgeProduct:
     """A product that is summed over the edges. `side` says which factor is being taken apart."""
 
     side: int
-    params: dict[str, Any]
+    precision: Any
 
     def __call__(self, rows: jax.Array, other: jax.Array) -> jax.Array:
         edges, factors = range(rows.ndim - 1), (other, rows) if self.side else (rows, other)
-        return lax.dot_general(*factors, ((edges, edges), ((), ())), self.params["precision"])
+        return lax.dot_general(*factors, ((edges, edges), ((), ())), self.precision)
 
     def of_parts(self, other: jax.Array, *parts: jax.Array) -> jax.Array:
         return lax.concatenate([self(x, other) for x in parts], self.side)

@@ -1,8 +1,8 @@
 """Replaces equations of an imported jaxpr by functions of other values."""
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
@@ -12,7 +12,13 @@ from jaxscatter._accelerate import importer
 from jaxscatter._jaxprs import Atom, aval_of
 from jaxscatter._meshes import is_on_several_devices
 
-type Rewrite = tuple[Callable[..., Any], Sequence[Atom]]  # a function, and its arguments
+
+class Rewrite(NamedTuple):
+    """`function` takes the `statics`, which are hashable, and then the `arguments`."""
+
+    function: Callable[..., Any]
+    statics: tuple[Hashable, ...]
+    arguments: Sequence[Atom]
 
 
 class Graph:
@@ -42,9 +48,12 @@ def rewritten(jaxpr: Jaxpr, rewrites: Mapping[JaxprEqn, Rewrite]) -> Jaxpr:
         if equation not in rewrites:
             equations.append(equation)
             continue
-        function, arguments = rewrites[equation]
+        function, statics, arguments = rewrites[equation]
+        trace = jax.make_jaxpr(
+            function, static_argnums=range(len(statics))
+        )  # once for equal layers
         with equation.ctx.manager, jax.numpy_dtype_promotion("standard"):
-            body = jax.make_jaxpr(function)(*map(aval_of, arguments))
+            body = trace(*statics, *map(aval_of, arguments))
         equations += _jaxprs.spliced(jaxpr, equation.replace(invars=list(arguments)), body)
     return importer.tidied(_jaxprs.inlined(jaxpr.replace(eqns=equations), _jaxprs.is_plain_call))[0]
 

@@ -25,8 +25,10 @@ def at_any_size():
 @contextlib.contextmanager
 def in_loops():
     """Gives even one tile of edges a loop. Each program that is lowered meanwhile must get one."""
+    tiled.traced.clear_cache()  # a test may have changed how loops are made
     with mock.patch.object(tiled, "FEWEST_EDGES", 16), tiled.OUTCOMES.recorded() as outcomes:
         yield
+    tiled.traced.clear_cache()
     reasons = [x for _, x in outcomes if isinstance(x, str) and x != "no CPU kernel can run here"]
     assert any(isinstance(x, int) for _, x in outcomes) and not reasons, outcomes
 

@@ -4,7 +4,9 @@ A loop does every read and the body. `division` says whether it writes the table
 block of rows at a time for the scatter kernels.
 """
 
+import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -53,15 +55,29 @@ def _why_not(program: Program, target: Target, operands: Sequence[Any]) -> str |
 
 
 def run(program: Program, target: Target, *operands: jax.Array) -> list[jax.Array]:
+    results, block = traced(program, target, *operands)
+    OUTCOMES.add(((program.body, program.grid.edges), block.edges))
+    return results
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    edges: int
+
+
+@partial(jax.jit, static_argnums=(0, 1))  # so that equal layers are traced and lowered once
+def traced(
+    program: Program, target: Target, *operands: jax.Array
+) -> tuple[list[jax.Array], _Block]:
+    """The results, and the shortest block of any of the loops."""
     from jaxscatter._lowering.backends import division, launches  # imports LLVM
 
     results: dict[int, jax.Array] = {}
-    key, block = (program.body, program.grid.edges), program.grid.edges
-    program = with_selects(program)
+    program, block = with_selects(program), program.grid.edges
     for writes in division.passes(program, target):
         own, used = program.only(writes)
         launch = launches.Launch(own, target, [operands[n] for n in used])
         results.update(zip(writes, launch.results(), strict=True))
         block = min(block, launch.loop.edges)
-    OUTCOMES.add((key, block))
-    return [results[n] for n in range(len(program.writes))]
+    return [results[n] for n in range(len(program.writes))], _Block(block)
