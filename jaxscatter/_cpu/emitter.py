@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 from llvmlite import ir
 
-from jaxscatter._cpu.arithmetic import POINTER, WORD, Arithmetic
+from jaxscatter._cpu.arithmetic import INT32, POINTER, WORD, Arithmetic, declare
 
 LANES = 16
 LINE = 64
@@ -85,6 +85,12 @@ class Emitter:
     def write(self, address: ir.Value, number: Word, size: int, x: Word) -> None:
         narrow = self.builder.trunc(word(x), ir.IntType(8 * size))
         self.builder.store(narrow, self.moved(address, number, size))
+
+    def prefetch(self, address: ir.Value) -> None:
+        """Any address will do, since this never faults."""
+        arguments = [address, INT32(0), INT32(3), INT32(1)]
+        function = declare(self.builder.module, "llvm.prefetch.p0", arguments, ir.VoidType())
+        self.builder.call(function, arguments)
 
     def variable(self, type_: ir.Type, start: ir.Value | None = None) -> ir.Value:
         with self.builder.goto_entry_block():

@@ -18,6 +18,7 @@ from jaxscatter._cpu.nests import Plan
 from jaxscatter._dtypes import position_dtype
 
 _SHORTEST_CHUNK = 1 << 15
+_LOOKAHEAD = 24
 
 
 class Sizes(NamedTuple):
@@ -103,8 +104,12 @@ def _place(
             builder.store(builder.add(emit.read(total, 0), count), total)
     with builder.if_then(is_first):
         emit.write(starts, sizes.values, size, sizes.length)
+    last = emit.sum([sizes.length], [1], -1)
     start, stop = _chunk(emit, sizes, number)
     with emit.between(start, stop) as ordinal:
+        later = emit.read(keys, emit.lesser(emit.sum([ordinal], [1], _LOOKAHEAD), last), key_size)
+        cursor = emit.read(cursors, emit.lesser(later, emit.sum([sizes.values], [1], -1)), size)
+        emit.prefetch(emit.moved(order, cursor, size))
         place = _counted(emit, emit.read(keys, ordinal, key_size), sizes, cursors, size)
         emit.write(order, place, size, ordinal)
     return 0

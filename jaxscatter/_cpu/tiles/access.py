@@ -123,7 +123,7 @@ def _in_place(
             start, length = _of_edge(emit, ahead, shape, size, place), LANES * size
             is_aligned = shape[-1] * size % min(LINE, length) == 0
             for offset in (*range(0, length, LINE), *([] if is_aligned else [length - 1])):
-                transfers.prefetch(emit, emit.moved(start, offset))
+                emit.prefetch(emit.moved(start, offset))
         return emit.math.load(_of_edge(emit, addresses, shape, size, place), dtype, repeats=False)
 
     def packed(other: Shape) -> Row:
@@ -154,7 +154,7 @@ def write_neighbours(emit: RowEmitter, row: Row, addresses: Row) -> None:
 def prefetch_starts(emit: RowEmitter, addresses: Row) -> None:
     with emit.each(addresses.shape) as place:
         for start in _pointers(emit, addresses, place):
-            transfers.prefetch(emit, start)
+            emit.prefetch(start)
 
 
 def write(emit: RowEmitter, row: Row, addresses: Row, combine: transfers.Combine | None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from llvmlite import ir
 
-from jaxscatter._cpu.arithmetic import INT32, Arithmetic, declare
+from jaxscatter._cpu.arithmetic import Arithmetic
 from jaxscatter._cpu.emitter import LANES, LINE, Emitter, Place, Word
 
 _SQUARE = 4  # every processor shuffles fastest within groups of four numbers
@@ -29,7 +29,7 @@ def load(
             (done, _) = emit.unflat(first, (width, _SQUARE))
             for n in range(lines):
                 line, lane = emit.unflat(emit.sum([done], [lines], n), (width, LANES))
-                prefetch(emit, emit.moved(ahead(lane), line, LINE))
+                emit.prefetch(emit.moved(ahead(lane), line, LINE))
         narrow = Arithmetic(emit.builder, count)
         pieces = [narrow.load(emit.moved(x, first, dtype.itemsize), dtype, False) for x in starts]
         if count == 1:
@@ -78,13 +78,6 @@ def folded(math: Arithmetic, vectors: Sequence[ir.Value], combine: Combine) -> i
         pairs = zip(vectors[:half], vectors[half:], strict=True)
         vectors = [combine(math, *(math.shuffle(x, own, y) for own in picks)) for x, y in pairs]
     return vectors[0]
-
-
-def prefetch(emit: Emitter, address: ir.Value) -> None:
-    """Any address will do, since this never faults."""
-    arguments = [address, INT32(0), INT32(3), INT32(1)]
-    function = declare(emit.builder.module, "llvm.prefetch.p0", arguments, ir.VoidType())
-    emit.builder.call(function, arguments)
 
 
 def _joined(math: Arithmetic, pieces: Sequence[ir.Value]) -> ir.Value:
