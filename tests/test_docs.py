@@ -42,10 +42,12 @@ def test_site(tmp_path):
         assert [path for path in loaded if not (page.parent / path).exists()] == []
 
 
-@pytest.mark.parametrize("example", ["gcn", "gat"])
+@pytest.mark.parametrize(("example", "steps"), [("gcn", 300), ("gat", 100)])
 @pytest.mark.exhaustive
-def test_graph_network_learns(example):
-    output = output_of(start_python(f"examples/{example}.py", PYTHONPATH=str(ROOT)))
+def test_graph_network_learns(example, steps):
+    output = output_of(
+        start_python(f"examples/{example}.py", f"--steps={steps}", PYTHONPATH=str(ROOT))
+    )
     pattern = r"accuracy ([\d.]+)%.* (\d+) CPU kernel calls"
     (ours, kernels), (builtin, _) = re.findall(pattern, output)
     assert float(ours) > 90 and abs(float(ours) - float(builtin)) < 2

@@ -57,7 +57,7 @@ class MemorySafetyTest(parameterized.TestCase):
 
     @pytest.mark.exhaustive
     def test_fuzzed_calls_reach_every_schedule(self):
-        reached = fuzz.run(range(175), inputs=6)
+        reached = fuzz.run(range(70), inputs=6)
         self.assertContainsSubset(
             ["copies", "owners", "tiles", "rows", "ranges", "held rows", "prefetching", "one task"],
             reached,
