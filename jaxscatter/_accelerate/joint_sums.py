@@ -27,18 +27,22 @@ def joined(jaxpr: Jaxpr, budget: int) -> Jaxpr:
     graph, rewrites = Graph(jaxpr), dict[JaxprEqn, Rewrite]()
     inner: set[JaxprEqn] = set()
 
-    def terms(x: Atom) -> Iterator[Atom]:
-        if addition := graph.maker(x, primitives.add_jaxvals_p, alone=True):
-            inner.add(addition)
-            yield from (term for own in addition.invars for term in terms(own))
-        else:
-            yield x
+    def terms(total: JaxprEqn) -> Iterator[Atom]:
+        """Without recursion, since an unrolled loop can add thousands of cotangents."""
+        waiting = list(reversed(total.invars))
+        while waiting:
+            x = waiting.pop()
+            if addition := graph.maker(x, primitives.add_jaxvals_p, alone=True):
+                inner.add(addition)
+                waiting += reversed(addition.invars)
+            else:
+                yield x
 
     for equation in reversed(jaxpr.eqns):
         if equation.primitive is not primitives.add_jaxvals_p or equation in inner:
             continue
         groups: dict[Hashable, list[Atom]] = {}
-        for x in (term for own in equation.invars for term in terms(own)):
+        for x in terms(equation):
             groups.setdefault(_kind(graph, x, budget), []).append(x)
         sums = max((own for kind, own in groups.items() if kind), key=len, default=[])
         if len(sums) > 1:
