@@ -49,9 +49,8 @@ def rewritten(jaxpr: Jaxpr, rewrites: Mapping[JaxprEqn, Rewrite]) -> Jaxpr:
             equations.append(equation)
             continue
         function, statics, arguments = rewrites[equation]
-        trace = jax.make_jaxpr(
-            function, static_argnums=range(len(statics))
-        )  # once for equal layers
+        # JAX caches this trace, so equal layers share it.
+        trace = jax.make_jaxpr(function, static_argnums=range(len(statics)))
         with equation.ctx.manager, jax.numpy_dtype_promotion("standard"):
             body = trace(*statics, *map(aval_of, arguments))
         equations += _jaxprs.spliced(jaxpr, equation.replace(invars=list(arguments)), body)

@@ -57,9 +57,13 @@ def _chunk(emit: Emitter, sizes: Sizes, number: ir.Value) -> list[Word]:
     return [start, emit.lesser(emit.builder.add(start, sizes.chunk_length), sizes.length)]
 
 
-def _counted(emit: Emitter, key: ir.Value, sizes: Sizes, counts: ir.Value, size: int) -> ir.Value:
-    """Adds one to a key's count, and gives the old one. A key that is too large is the last."""
-    key = emit.lesser(key, emit.sum([sizes.values], [1], -1))
+def _key(emit: Emitter, keys: ir.Value, ordinal: Word, key_size: int, sizes: Sizes) -> ir.Value:
+    """One that is too large counts as the last."""
+    return emit.lesser(emit.read(keys, ordinal, key_size), emit.sum([sizes.values], [1], -1))
+
+
+def _counted(emit: Emitter, key: ir.Value, counts: ir.Value, size: int) -> ir.Value:
+    """Adds one to a key's count, and gives the old one."""
     old = emit.read(counts, key, size)
     emit.write(counts, key, size, emit.builder.add(old, WORD(1)))
     return old
@@ -79,7 +83,7 @@ def _count(
     emit.set_all(own, 0, sizes.values, dtype, filled_with(np.zeros((), dtype)))
     start, stop = _chunk(emit, sizes, number)
     with emit.between(start, stop) as ordinal:
-        _counted(emit, emit.read(keys, ordinal, key_size), sizes, own, size)
+        _counted(emit, _key(emit, keys, ordinal, key_size, sizes), own, size)
     return 0
 
 
@@ -107,9 +111,9 @@ def _place(
     last = emit.sum([sizes.length], [1], -1)
     start, stop = _chunk(emit, sizes, number)
     with emit.between(start, stop) as ordinal:
-        later = emit.read(keys, emit.lesser(emit.sum([ordinal], [1], _LOOKAHEAD), last), key_size)
-        cursor = emit.read(cursors, emit.lesser(later, emit.sum([sizes.values], [1], -1)), size)
+        later = emit.lesser(emit.sum([ordinal], [1], _LOOKAHEAD), last)
+        cursor = emit.read(cursors, _key(emit, keys, later, key_size, sizes), size)
         emit.prefetch(emit.moved(order, cursor, size))
-        place = _counted(emit, emit.read(keys, ordinal, key_size), sizes, cursors, size)
+        place = _counted(emit, _key(emit, keys, ordinal, key_size, sizes), cursors, size)
         emit.write(order, place, size, ordinal)
     return 0

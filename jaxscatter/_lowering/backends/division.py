@@ -2,8 +2,8 @@
 
 | Division | For | Each task has |
 |---|---|---|
-| Copies | Small tables | Its own copy of each table |
 | Sorted | Long rows, written through one index | Its own positions, and the edges that lead there |
+| Copies | Small tables | Its own copy of each table |
 | Blocks | The rest | A stretch of a block of rows, which a scatter takes afterwards |
 
 The choice depends on shapes alone, and so do the bits of the results.
@@ -170,6 +170,7 @@ def sorted_edges(positions: jax.Array, length: int, tasks: int) -> list[Any]:
     """
     edges, shift = len(positions), ((length - 1) // _MOST_BUCKETS).bit_length()
     buckets = ((length - 1) >> shift) + 1
+    # An edge that is dropped may go to any task, so runs of those take turns with the buckets.
     anywhere = lax.iota(np.uint32, edges) >> 6 & (1 << buckets.bit_length() - 1) - 1
     keys = jnp.where(
         positions < 0, anywhere.astype(np.uint16), (positions >> shift).astype(np.uint16)
