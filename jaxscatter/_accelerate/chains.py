@@ -47,6 +47,7 @@ class Chains:
     Attributes:
       links: the operations that are in a chain.
       axis: the edge axis of each of their results that has one.
+      constants: the single numbers that are computed from literals alone, and their equations.
     """
 
     def __init__(self, jaxpr: Jaxpr, results: Iterable[Atom]):
@@ -63,6 +64,10 @@ class Chains:
         self._labels = {equation: axes.labels(equation) for equation in jaxpr.eqns}
         self._dense: set[tuple[Var, int]] = set()
         self._random: set[Var] = set()
+        self.constants: dict[Var, JaxprEqn] = {}
+        for equation in filter(_is_scalar_arithmetic, jaxpr.eqns):
+            if all(x in self.constants for x in variables(equation.invars)):
+                self.constants[equation.outvars[0]] = equation
         self._classify(jaxpr)
         for seed in (gather_p, scatter_p):
             while self._spread_forward(seed) | self._spread_backward():
@@ -224,6 +229,15 @@ class Chains:
                 if own is None or own.inputs[slot] != axis:
                     return False
         return True
+
+
+def _is_scalar_arithmetic(equation: JaxprEqn) -> bool:
+    name, avals = equation.primitive.name, map(aval_of, (*equation.invars, *equation.outvars))
+    return (
+        name in axes.ELEMENTWISE
+        and name != "pvary"
+        and all(not x.shape and kind(x.dtype) not in ("key", "other") for x in avals)
+    )
 
 
 def _is_float(x: Var) -> bool:

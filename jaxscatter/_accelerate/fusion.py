@@ -1,7 +1,8 @@
 """The lowering of a region: each stage that gains by it becomes an edge program."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,15 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.interpreters import mlir
 
 from jaxscatter import _jaxprs
-from jaxscatter._accelerate import axes, importer, joint_sums, products, regions
+from jaxscatter._accelerate import (
+    axes,
+    importer,
+    joint_sums,
+    products,
+    regions,
+    table_work,
+    tall_products,
+)
 from jaxscatter._accelerate.chains import Chains
 from jaxscatter._accelerate.programs import StageProgram
 from jaxscatter._accelerate.stages import Schedule, Stage
@@ -50,8 +59,10 @@ class Plan:
     def of(cls, jaxpr: Jaxpr, budget: int, obstacle: str | None) -> Plan:
         jaxpr, _ = importer.imported(jaxpr, regions.is_opened_to_fuse)
         if not obstacle:
-            jaxpr = joint_sums.joined(products.moved_to_tables(jaxpr, budget), budget)
+            for rewrite in products.moved_to_tables, table_work.moved_to_tables, joint_sums.joined:
+                jaxpr = rewrite(jaxpr, budget)
         schedule = Schedule(Chains(jaxpr, jaxpr.outvars))
+        schedule.keep_summaries()
         steps, fused, declined = list(schedule), {}, {}
         for stage in (x for x in steps if isinstance(x, Stage)):
             if reason := obstacle or _why_no_gain(stage, schedule):
@@ -70,7 +81,7 @@ class Plan:
                 fused[stage] = own
         return cls(jaxpr, schedule, budget, steps, fused, declined)
 
-    def run(self, *arrays: jax.Array) -> list[Any]:
+    def run(self, has_kernels: bool, *arrays: jax.Array) -> list[Any]:
         known: dict[Var, Any] = dict(zip(self.jaxpr.invars, arrays, strict=True))
 
         def read(x: Atom) -> Any:
@@ -86,16 +97,18 @@ class Plan:
                 continue
             for equation in step.equations if isinstance(step, Stage) else [step]:
                 if not all(x in known for x in equation.outvars):
-                    equation = regions.with_enclosed_bodies(
-                        self._as_jax_would(equation), self.budget
-                    )
-                    inputs = _jaxprs.variables(equation.invars)
-                    alone = self.jaxpr.replace(
-                        invars=inputs, eqns=[equation], outvars=equation.outvars
-                    )
-                    results = jax.core.eval_jaxpr(alone, (), *map(read, inputs))
+                    results = self._run_alone(has_kernels, equation, read)
                     known.update(zip(equation.outvars, results, strict=True))
         return list(map(read, self.jaxpr.outvars))
+
+    def _run_alone(self, has_kernels: bool, equation: JaxprEqn, read: Callable[[Atom], Any]) -> Any:
+        if has_kernels and self.fused and (loop := tall_products.as_loop(equation, self.budget)):
+            with equation.ctx.manager:
+                return loop(*map(read, equation.invars))
+        equation = regions.with_enclosed_bodies(self._as_jax_would(equation), self.budget)
+        inputs = _jaxprs.variables(equation.invars)
+        alone = self.jaxpr.replace(invars=inputs, eqns=[equation], outvars=equation.outvars)
+        return jax.core.eval_jaxpr(alone, (), *map(read, inputs))
 
     def _as_jax_would(self, equation: JaxprEqn) -> JaxprEqn:
         """XLA fuses a gather into the arithmetic after it, where a kernel would store the rows."""
@@ -176,11 +189,10 @@ def _lower(ctx: Any, *values: Any, jaxpr: Jaxpr, budget: int | None) -> Sequence
         return jax.core.eval_jaxpr(jaxpr, (), *arrays)
 
     # With nothing fused, our gathers and scatters gain only by their CPU kernels.
-    gains = plan.fused or target.without_kernel(ctx, "").ordered
+    own = target.without_kernel(ctx, "")
+    run = partial(plan.run, own.has_kernels) if plan.fused or own.ordered else as_written
     with jax.sharding.use_abstract_mesh(mesh):
-        return mlir.lower_fun(plan.run if gains else as_written, multiple_results=True)(
-            ctx, *values
-        )
+        return mlir.lower_fun(run, multiple_results=True)(ctx, *values)
 
 
 register(regions.region_p, _lower)

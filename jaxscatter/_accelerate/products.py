@@ -34,7 +34,7 @@ from jaxscatter._reductions import ADD
 from jaxscatter._samples import LONGEST_PLAIN_SUM
 
 SMALLEST_MATRIX = 256  # elements
-_FEWEST_EDGES_FOR_A_POSITION = 3
+FEWEST_EDGES_FOR_A_POSITION = 3
 _MOVE_COST = 16  # the multiplications that take as long as gathering or scattering an element
 
 
@@ -81,7 +81,7 @@ class _Finder(Graph):
             and table.shape[1] == own
             and bytes_of(rows) > self._budget
             and own * width >= max(SMALLEST_MATRIX, _MOVE_COST * (width - own))
-            and rows.size >= _FEWEST_EDGES_FOR_A_POSITION * table.shape[0] * max(own, width)
+            and rows.size >= FEWEST_EDGES_FOR_A_POSITION * table.shape[0] * max(own, width)
         )
 
     def _gains_by_a_sum(self, call: JaxprEqn | None, width: int) -> bool:
@@ -110,7 +110,7 @@ class _Finder(Graph):
         left, right = map(aval_of, product.invars)
         edges = tuple(range(left.ndim - 1))
         (first, second), (batch, _) = product.params["dimension_numbers"]
-        if not (_has_one_dtype(product) and left.ndim == right.ndim > 1):
+        if not (has_one_dtype(product) and left.ndim == right.ndim > 1):
             return None
         if batch or not tuple(first) == tuple(second) == edges:
             return None
@@ -174,7 +174,7 @@ class _Finder(Graph):
         return Rewrite(_RowProduct.summed, (own, call.params["indexing"]), arguments)
 
 
-def _has_one_dtype(product: JaxprEqn) -> bool:
+def has_one_dtype(product: JaxprEqn) -> bool:
     """Parts that are rounded to 16 bits would be less accurate than the whole."""
     avals = [aval_of(x) for x in (*product.invars, *product.outvars)]
     dtypes = {x.dtype.name for x in avals}
@@ -197,7 +197,7 @@ class _RowProduct:
             batch
             or tuple(own) != (rows.ndim - 1,)
             or matrix.ndim != 2
-            or not _has_one_dtype(product)
+            or not has_one_dtype(product)
         ):
             return None
         return cls(other[0], product.params["precision"])

@@ -12,9 +12,9 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var
 
 from jaxscatter._accelerate import axes
-from jaxscatter._accelerate.chains import Chains
+from jaxscatter._accelerate.chains import Chains, Link
 from jaxscatter._accelerate.stages import Stage
-from jaxscatter._jaxprs import Atom, aval_of, value_of
+from jaxscatter._jaxprs import Atom, aval_of, free_variables, needed_for, value_of
 from jaxscatter._layout import Layout, Shape
 from jaxscatter._meshes import as_spec, bind, sharded_like, splits, varying_over
 from jaxscatter._primitives.definitions import gather_p, scatter_p
@@ -37,7 +37,7 @@ class StageProgram:
         self._reads: dict[Rows, tuple[Read, Rows]] = {}  # by what the body gets
         self._steps: list[JaxprEqn] = []
         made: set[Rows] = set()
-        for equation in stage.equations:
+        for equation in (*self._constants(), *stage.equations):
             inputs, outputs = self._rows_of(equation)
             is_read, is_write = self._is_read(equation), self._is_write(equation)
             for x, axis in inputs[is_read or is_write :]:
@@ -83,8 +83,13 @@ class StageProgram:
             for x, y in results
         ]
 
+    def _constants(self) -> list[JaxprEqn]:
+        """In the body, they can be folded. A division by an unknown integer is far slower."""
+        used = free_variables(self.stage.equations)
+        return needed_for(list(self.chains.constants.values()), used)
+
     def _rows_of(self, equation: JaxprEqn) -> tuple[list[Rows], list[Rows]]:
-        link = self.chains.links[equation]
+        link = self.chains.links.get(equation) or Link((None,) * len(equation.invars), (None,))
         inputs = list(zip(equation.invars, link.inputs, strict=True))
         return inputs, list(zip(equation.outvars, link.outputs, strict=True))
 

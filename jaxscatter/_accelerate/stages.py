@@ -4,6 +4,7 @@ A stage ends in reductions, or in rows that must be stored. What needs one of th
 later *level*, and computes again whatever other rows it needs. So a softmax takes three stages.
 """
 
+import collections
 import dataclasses
 import functools
 import math
@@ -12,6 +13,7 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from jaxscatter._accelerate import axes
 from jaxscatter._accelerate.chains import Chains
 from jaxscatter._accelerate.exact import compared_rows
 from jaxscatter._accelerate.importer import imported
@@ -24,6 +26,10 @@ from jaxscatter._primitives.definitions import gather_p
 _MOST_PRODUCT_LEVELS, _MOST_LEVELS = 4, 10
 _LEVELS_IN_A_RECURRENCE = 3  # the limit for a chain that has more than one layer could
 _SMALLEST_MATRIX_SIDE = 8
+_SHORTEST_SUMMED_ROW, _SHRINKAGE = (
+    32,
+    8,
+)  # of a summary: the numbers that go in, and how many to one
 _MOST_LOOKUPS = 50  # each by the last one's result. XLA's compiler overflows its stack on hundreds.
 
 
@@ -42,12 +48,14 @@ class Schedule:
     Attributes:
       exact: the rows that are stored because they are compared with a copy of themselves.
       checkpoints: the rows that are stored only because computing them again would cost too much.
+      summaries: the short rows that are stored because several stages would sum long ones for them.
     """
 
     def __init__(self, chains: Chains):
         self.chains = chains
         self.exact = compared_rows(chains, chains.is_stored, chains.outputs)
         self.checkpoints = _breaks_between_lookups(chains)
+        self.summaries: set[Var] = set()
         self._awaited = self.exact | self.checkpoints
         self.level: dict[JaxprEqn, int] = {}
         for equation in chains.equations:
@@ -61,7 +69,32 @@ class Schedule:
             self.exact |= compared_rows(chains, self.is_stored, chains.outputs)
 
     def is_stored(self, x: Var) -> bool:
-        return x in self.exact or x in self.checkpoints or self.chains.is_stored(x)
+        is_kept = x in self.exact or x in self.checkpoints or x in self.summaries
+        return is_kept or self.chains.is_stored(x)
+
+    def keep_summaries(self) -> None:
+        """Such as attention's logits, which each pass of a softmax and of its gradient needs."""
+        chains = self.chains
+        levels: dict[Var, set[int]] = collections.defaultdict(set)  # of the stages that need it
+        for equation in (x for x in reversed(chains.equations) if x in chains.links):
+            first = equation.outvars[0]
+            if len(levels[first]) > 1 and not self.is_stored(first) and self._summarises(equation):
+                self.summaries.add(first)
+            each = (
+                {self.level[equation]} if self.is_stored(x) else levels[x] for x in equation.outvars
+            )
+            own = set[int]().union(*each)
+            for x in variables(equation.invars):
+                levels[x] |= own
+        if self.summaries:
+            self.exact |= compared_rows(chains, self.is_stored, chains.outputs)
+
+    def _summarises(self, equation: JaxprEqn) -> bool:
+        if equation.primitive.name not in axes.REDUCTIONS:
+            return False
+        *inputs, (result, axis) = self._rows(equation)
+        longest = max(aval.size for aval, _ in inputs)
+        return longest >= max(_SHORTEST_SUMMED_ROW * result.shape[axis], _SHRINKAGE * result.size)
 
     def __iter__(self) -> Iterator[JaxprEqn | Stage]:
         chains, component = self.chains, self._component

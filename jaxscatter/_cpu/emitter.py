@@ -77,6 +77,10 @@ class Emitter:
         x, y = word(x), word(y)
         return self.builder.select(self.builder.icmp_unsigned("<", x, y), x, y)
 
+    def greater(self, x: Word, y: Word) -> ir.Value:
+        x, y = word(x), word(y)
+        return self.builder.select(self.builder.icmp_unsigned(">", x, y), x, y)
+
     def read(self, address: ir.Value, number: Word, size: int = 8) -> ir.Value:
         """One of an array's unsigned integers of `size` bytes, as a word."""
         found = self.builder.load(self.moved(address, number, size), typ=ir.IntType(8 * size))

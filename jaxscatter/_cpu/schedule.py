@@ -348,9 +348,10 @@ class _Space:
         """For the `tables` that are read in no order: by default all."""
         tables = self.tables if tables is None else tables
         # Out of order, the processor overlaps enough narrow reads to hide the shared cache's delay.
-        # Longer index tuples leave room for fewer of them.
+        # Longer index tuples leave room for fewer of them, and several tables for too few.
         shared = SHARED_CACHE_BYTES // len(self.call.layout.sizes)
-        near = shared if self.row_bytes < LINE else CACHED_BYTES
+        is_light = len(tables) == 1 and 2 * self.row_bytes < LINE
+        near = shared if is_light else CACHED_BYTES
         if self._lane_bytes(tables) <= near:
             if self._reads_whole_lanes:
                 return {"prefetch": {x: "run" for x in tables if x not in self.call.results}}

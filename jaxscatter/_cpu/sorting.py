@@ -37,18 +37,20 @@ class Sizes(NamedTuple):
         return cls(length, values, chunks, -(-length // chunks))
 
 
-def plans(sizes: Sizes, keys: np.dtype) -> tuple[Plan, Plan]:
+def plans(sizes: Sizes, keys: np.dtype, gives_keys: bool) -> tuple[Plan, Plan]:
     """The first takes the keys and gives the counts.
 
-    The second takes both. It gives the ordinals in order, and the place among them at which each
-    value starts, and then their end.
+    The second takes both. It gives the ordinals in order; the place among them at which each value
+    starts, and then their end; and if it `gives_keys`, those in order.
     """
     dtype = position_dtype(sizes.length + 1)
     widths = keys.itemsize, dtype.itemsize
     counts = [ShapedArray((sizes.chunks, sizes.values), dtype)]
     results = [ShapedArray((n,), dtype) for n in (sizes.length, sizes.values + 1)]
+    results += [ShapedArray((sizes.length,), keys)] * gives_keys
     count = tasks.plan(partial(_count, *widths), ("count", widths), 2, counts, sizes.chunks)
-    place = tasks.plan(partial(_place, *widths), ("place", widths), 3, results, sizes.chunks)
+    key = "place", widths, gives_keys
+    place = tasks.plan(partial(_place, *widths), key, 3, results, sizes.chunks)
     return count, dataclasses.replace(place, tile_bytes=sizes.values * dtype.itemsize)
 
 
@@ -95,21 +97,26 @@ def _place(
     cursors: ir.Value,
     arrays: list[ir.Value],
 ) -> int:
-    emit, (given, keys, counts, order, starts) = Emitter(builder, cursors), arrays
+    emit, (given, keys, counts, order, starts, *in_order) = Emitter(builder, cursors), arrays
     sizes = Sizes(*(emit.read(given, n) for n in range(len(Sizes._fields))))
+    start, stop = _chunk(emit, sizes, number)
     is_first, total = builder.icmp_unsigned("==", number, WORD(0)), emit.variable(WORD, WORD(0))
     with emit.loop(sizes.values) as value:
+        first = emit.read(total, 0)
         with builder.if_then(is_first):
-            emit.write(starts, value, size, emit.read(total, 0))
+            emit.write(starts, value, size, first)
         with emit.loop(sizes.chunks) as chunk:
             with builder.if_then(builder.icmp_unsigned("==", chunk, number)):
                 emit.write(cursors, value, size, emit.read(total, 0))
             count = emit.read(counts, builder.add(builder.mul(chunk, sizes.values), value), size)
             builder.store(builder.add(emit.read(total, 0), count), total)
+        for target in in_order:  # each task writes those that belong in its own chunk
+            run = emit.greater(first, start), emit.lesser(emit.read(total, 0), stop)
+            with emit.between(*run) as place:
+                emit.write(target, place, key_size, value)
     with builder.if_then(is_first):
         emit.write(starts, sizes.values, size, sizes.length)
     last = emit.sum([sizes.length], [1], -1)
-    start, stop = _chunk(emit, sizes, number)
     with emit.between(start, stop) as ordinal:
         later = emit.lesser(emit.sum([ordinal], [1], _LOOKAHEAD), last)
         cursor = emit.read(cursors, _key(emit, keys, later, key_size, sizes), size)

@@ -106,6 +106,8 @@ def _why_needed(schedule: Schedule, x: Var) -> str:
     chains = schedule.chains
     if x in schedule.exact:
         return "an extreme or a variance needs its exact bits again"
+    if x in schedule.summaries:
+        return "several stages need it, and it is far shorter than the rows that it sums"
     for user, slot in chains.users[x]:
         if chains.follows(user, slot):
             continue

@@ -24,7 +24,7 @@ from jaxscatter._ops.values import Array, Input, flatten, is_traced, unsharded
 from jaxscatter._positions import apply_mode, resolve
 from jaxscatter._primitives.definitions import full
 from jaxscatter._primitives.guards import Guard
-from jaxscatter._primitives.ordering import stable_order
+from jaxscatter._primitives.ordering import stable_sort
 from jaxscatter._reductions import ADD
 
 _FLAT = Indexing(0, 0)
@@ -262,10 +262,8 @@ def _sort_keys(ids: jax.Array, length: Any) -> jax.Array:
 
 
 @staged(1)
-def _sort(ids: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
-    keys = _sort_keys(flatten(ids, 0, ids.ndim), length)
-    order = stable_order(keys, length + 1)
-    return order, _primitives.gather(keys, order[:, None], _FLAT, keys.shape)
+def _sort(ids: jax.Array, length: int) -> list[jax.Array]:
+    return stable_sort(_sort_keys(flatten(ids, 0, ids.ndim), length), length + 1)
 
 
 @staged(1)

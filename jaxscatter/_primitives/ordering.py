@@ -12,17 +12,22 @@ from jaxscatter._layout import Indexing, Layout
 from jaxscatter._meshes import bind
 from jaxscatter._primitives.definitions import define
 from jaxscatter._primitives.duplicates import Runs
+from jaxscatter._primitives.tangents import zero_tangent
 
 
-def _shape_rule(keys: ShapedArray, *, length: Any) -> ShapedArray:
-    return keys.update(dtype=position_dtype(keys.shape[-1]), weak_type=False)
+def _shape_rule(keys: ShapedArray, *, length: Any) -> list[ShapedArray]:
+    dtypes = position_dtype(keys.shape[-1]), keys.dtype
+    return [keys.update(dtype=dtype, weak_type=False) for dtype in dtypes]
 
 
-order_p = define("jaxscatter_order", _shape_rule)
+order_p = define("jaxscatter_order", _shape_rule, multiple_results=True)
 
 
-def stable_order(keys: jax.Array, length: Any) -> jax.Array:
-    """The ordinals that sort each list along the last axis. All keys are in `range(length)`."""
+def stable_sort(keys: jax.Array, length: Any) -> list[jax.Array]:
+    """The ordinals that sort each list along the last axis, and the keys in that order.
+
+    All keys are in `range(length)`.
+    """
     return bind(order_p, keys, length=length)
 
 
@@ -32,13 +37,19 @@ def layout_of(keys: Any, length: Any) -> tuple[Layout, Indexing]:
     return Layout(lists, 0, (*keys.shape[:-1], length), keys.shape, keys.shape), Indexing(lists, 0)
 
 
-def by_sorting(keys: jax.Array, *, length: Any) -> jax.Array:
-    return Runs.of(keys[..., None], *layout_of(keys, length)).order
+def by_sorting(keys: jax.Array, *, length: Any) -> list[jax.Array]:
+    runs = Runs.of(keys[..., None], *layout_of(keys, length))
+    return [runs.order, runs.coordinates[..., 0].astype(keys.dtype)]
 
 
-def _batch(arguments: Any, dims: Any, *, length: Any) -> tuple[jax.Array, int]:
-    return stable_order(jnp.moveaxis(arguments[0], dims[0], 0), length), 0
+def _jvp(primals: Any, _: Any, *, length: Any) -> tuple[list[jax.Array], list[Any]]:
+    results = stable_sort(primals[0], length)
+    return results, list(map(zero_tangent, results))
 
 
-ad.defjvp(order_p, None)
+def _batch(arguments: Any, dims: Any, *, length: Any) -> tuple[list[jax.Array], list[int]]:
+    return stable_sort(jnp.moveaxis(arguments[0], dims[0], 0), length), [0, 0]
+
+
+ad.primitive_jvps[order_p] = _jvp
 batching.primitive_batchers[order_p] = _batch

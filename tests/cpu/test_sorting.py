@@ -24,6 +24,7 @@ def test_it_is_stable_and_stays_in_bounds(length, values, dtype, threads):
         mock.patch.object(schedule, "thread_count", lambda: threads),
         Runtime(threads).installed(),
     ):
-        order, offsets = sweeps.counting_sort(keys, values)
+        order, offsets, in_order = sweeps.counting_sort(keys, values, gives_keys=True)
+    np.testing.assert_array_equal(in_order, np.sort(keys))
     np.testing.assert_array_equal(order, np.argsort(keys, stable=True))
     np.testing.assert_array_equal(offsets, np.searchsorted(np.sort(keys), np.arange(values + 1)))

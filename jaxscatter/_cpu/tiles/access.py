@@ -96,7 +96,10 @@ def read(emit: RowEmitter, array: Array, addresses: Row, ahead: Row | None = Non
     width = math.prod(shape[cut:])
     ahead = _stored(emit, ahead) if ahead and width * dtype.itemsize >= LINE else None
     if is_wide(shape[cut:]):
-        return _in_place(emit, shape, dtype, _stored(emit, addresses), ahead)
+        addresses = _stored(emit, addresses)
+        if not ahead and addresses.size > 1:
+            ahead = _of_next_edge(emit, addresses)
+        return _in_place(emit, shape, dtype, addresses, ahead)
     row = emit.new_row(shape, dtype)
     runs = emit.reshaped(row, (*shape[:cut], width))
     with emit.each(shape[:cut]) as place:
@@ -110,6 +113,17 @@ def read(emit: RowEmitter, array: Array, addresses: Row, ahead: Row | None = Non
         for column, vector in transfers.load(emit, starts, width, dtype, later):
             emit.put(runs, (*place, column), vector)
     return row
+
+
+def _of_next_edge(emit: RowEmitter, addresses: Row) -> Row:
+    """Where an edge has several runs, a whole tile would be too far to look ahead."""
+
+    def locate(place: Place) -> ir.Value:
+        assert addresses.locate and emit.edge is not None
+        with emit.on_edge(emit.lesser(emit.sum([emit.edge], [1], 1), LANES - 1)):
+            return addresses.locate(place)
+
+    return dataclasses.replace(addresses, locate=locate, packed=None)
 
 
 def _in_place(

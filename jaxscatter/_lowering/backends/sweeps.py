@@ -43,20 +43,29 @@ def slopes(
     return [*forward[:2], *(jnp.where(in_range, part, 0) for part in backward[2:])]
 
 
-def counting_sort(keys: jax.Array, length: int) -> list[jax.Array]:
-    """The stable order of a list of keys in `range(length)`, and the offsets of each key in it."""
+def counting_sort(keys: jax.Array, length: int, gives_keys: bool = False) -> list[jax.Array]:
+    """The stable order of a list of keys in `range(length)`, and the offsets of each key in it.
+
+    If it `gives_keys`, they come last, in that order.
+    """
     from jaxscatter._cpu import sorting  # imports LLVM
 
     sizes = sorting.Sizes.of(len(keys), length)
-    (count, place), arguments = sorting.plans(sizes, keys.dtype), [jnp.array(sizes, np.int64), keys]
+    count, place = sorting.plans(sizes, keys.dtype, gives_keys)
+    arguments = [jnp.array(sizes, np.int64), keys]
     return native.launch(place, arguments + native.launch(count, arguments, {}), {})
 
 
-def stable_order(keys: jax.Array, *, length: int) -> jax.Array:
+def stable_sort(keys: jax.Array, *, length: int) -> list[jax.Array]:
     """Several lists are sorted as one, each with keys of its own."""
     *lists, size = keys.shape
-    count, dtype = math.prod(lists), position_dtype(size)
+    count = math.prod(lists)
     numbers = lax.iota(position_dtype(count * max(size, length)), count)[:, None]
+
+    def apart(x: jax.Array, step: int, dtype: np.dtype) -> jax.Array:
+        x = x.reshape(count, size)
+        return (x - (numbers * step).astype(x.dtype)).astype(dtype).reshape(keys.shape)
+
     joined = keys.reshape(count, size).astype(numbers.dtype) + numbers * length
-    order = counting_sort(joined.ravel(), count * length)[0].reshape(count, size)
-    return (order - (numbers * size).astype(order.dtype)).astype(dtype).reshape(keys.shape)
+    order, _, in_order = counting_sort(joined.ravel(), count * length, gives_keys=True)
+    return [apart(order, size, position_dtype(size)), apart(in_order, length, keys.dtype)]

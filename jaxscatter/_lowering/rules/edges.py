@@ -9,7 +9,7 @@ import jax
 from jaxscatter._layout import Layout
 from jaxscatter._lowering import preferences, target
 from jaxscatter._lowering.backends import blocks, streaming, tiled
-from jaxscatter._lowering.passes import gpu, means, ordered, sharded_edges, strict
+from jaxscatter._lowering.passes import by_position, gpu, means, ordered, sharded_edges, strict
 from jaxscatter._lowering.pipeline import Backend, Pipeline, Rewrite, Site, register
 from jaxscatter._lowering.rules.guards import reported
 from jaxscatter._lowering.scatters import Scatter, is_long_sum, scatter_of
@@ -113,6 +113,12 @@ def _in_fixed_order(site: Site, call: _Edges) -> Rewrite | None:
     return Rewrite(partial(ordered.of_edges, scatter, program)) if is_plain else None
 
 
+def _by_position(site: Site, call: _Edges) -> Rewrite | None:
+    if call.scatter and by_position.pays(call.scatter, call.program, site.avals):
+        return Rewrite(partial(by_position.run, call.scatter, call.program), True)
+    return None
+
+
 def _on_kernel(site: Site, call: _Edges) -> Any:
     program, scatter = call.program, call.scatter
     assert scatter
@@ -145,6 +151,7 @@ PIPELINE = Pipeline(
         _winners_apart,
         _split_over_mesh,
         _in_fixed_order,
+        _by_position,
     ),
     (
         Backend(_on_kernel, lambda _, call: call.target.why_no_kernel),

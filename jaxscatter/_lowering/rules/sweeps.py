@@ -87,7 +87,7 @@ ORDER = Pipeline(
     (),
     (
         Backend(
-            lambda site, call: site.lower(partial(sweeps.stable_order, length=call[0])),
+            lambda site, call: site.lower(partial(sweeps.stable_sort, length=call[0])),
             lambda _, call: call[1].why_no_kernel,
         ),
         Backend(lambda site, call: site.lower(partial(ordering.by_sorting, length=call[0]))),

@@ -34,11 +34,11 @@ def node(
     return node_p.bind(*inputs, op_type=op_type, attributes=named, results=results)[0]
 
 
-def stable_order(keys: jax.Array, axis: int) -> jax.Array:
-    """`jnp.argsort`, along an axis that may be symbolic. TopK breaks ties by position."""
+def stable_sort(keys: jax.Array, axis: int) -> list[jax.Array]:
+    """`jnp.sort` and `argsort`. The axis may be symbolic. TopK breaks ties by position."""
     results = ShapedArray(keys.shape, keys.dtype), ShapedArray(keys.shape, np.int64)
     count, named = jnp.array([keys.shape[axis]], np.int64), (("axis", axis), ("largest", 0))
-    return node_p.bind(keys, count, op_type="TopK", attributes=named, results=results)[1]
+    return node_p.bind(keys, count, op_type="TopK", attributes=named, results=results)
 
 
 def pad(x: jax.Array, value: ArrayLike, lows: Sequence[Any], highs: Sequence[Any]) -> jax.Array:

@@ -34,7 +34,7 @@ from jaxscatter._primitives.product import slopes_by_sorting, slopes_p
 from jaxscatter._program import Program
 from jaxscatter._reductions import MAX, MEAN, MIN, SUB, UPDATE, Reduction
 from jaxscatter.frontends.onnx import _operators as operators
-from jaxscatter.frontends.onnx._nodes import stable_order, where
+from jaxscatter.frontends.onnx._nodes import stable_sort, where
 
 # ONNX leaves open which of two overwrites wins.
 _ONNX = Target(native=False, ordered=False, reason="it is exported to ONNX", plain_graph=True)
@@ -154,9 +154,10 @@ def _slopes(
     return slopes_by_sorting(table, updates, indices, indexing=indexing)
 
 
-def _order(keys: jax.Array, **_: Any) -> jax.Array:
+def _order(keys: jax.Array, **_: Any) -> list[jax.Array]:
     """jax2onnx sorts only axes of a fixed length."""
-    return stable_order(keys, keys.ndim - 1).astype(position_dtype(keys.shape[-1]))
+    in_order, order = stable_sort(keys, keys.ndim - 1)
+    return [order.astype(position_dtype(keys.shape[-1])), in_order]
 
 
 RULES: dict[Primitive, Callable[..., Any]] = {
