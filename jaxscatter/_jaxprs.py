@@ -1,6 +1,7 @@
 """Structural work on jaxprs. Nothing here traces."""
 
 import dataclasses
+import operator
 import os
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any
@@ -46,7 +47,7 @@ def aval_of(atom: Atom) -> Any:
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
     """Each of them once, without the literals."""
-    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Var)))
+    return list({atom: None for atom in atoms if isinstance(atom, Var)})
 
 
 def is_plain_call(equation: JaxprEqn) -> bool:
@@ -93,7 +94,7 @@ def expanded(
                 continue
             if (inner := expansion(step)) is None:
                 outputs = [Var(x.aval) for x in step.outvars] if site else step.outvars
-                equations.append(step.replace(invars=inputs, outvars=outputs))
+                equations.append(_rewired(step, inputs, outputs))
                 names.update(zip(step.outvars, outputs, strict=True))
                 continue
             body = opened(inner)
@@ -131,6 +132,12 @@ def inlined(jaxpr: Jaxpr, opens: Callable[[JaxprEqn], bool]) -> Jaxpr:
 
 def _renamed(atoms: Iterable[Atom], names: dict[Var, Atom]) -> list[Atom]:
     return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
+
+
+def _rewired(equation: JaxprEqn, inputs: list[Atom], outputs: list[Var]) -> JaxprEqn:
+    """Most equations stay as they are, and copying them all would slow each pass."""
+    is_same = outputs is equation.outvars and all(map(operator.is_, inputs, equation.invars))
+    return equation if is_same else equation.replace(invars=inputs, outvars=outputs)
 
 
 def like(
@@ -173,9 +180,9 @@ def merged(jaxpr: Jaxpr, may_merge: Callable[[JaxprEqn], bool]) -> tuple[Jaxpr, 
     names: dict[Var, Atom] = {}
     equations = []
     for equation in jaxpr.eqns:
-        equation = first = equation.replace(invars=_renamed(equation.invars, names))
+        equation = first = _rewired(equation, _renamed(equation.invars, names), equation.outvars)
         if may_merge(equation):
-            first = seen.setdefault(_signature(equation, lambda var: var), equation)
+            first = seen.setdefault(signature(equation, lambda var: var), equation)
         if first is equation:
             equations.append(equation)
         names.update(zip(equation.outvars, first.outvars, strict=True))
@@ -188,12 +195,13 @@ def structure(jaxpr: Jaxpr) -> Hashable:
     number = {var: place for place, var in enumerate(defined)}.__getitem__
     return (
         tuple(x.aval for x in jaxpr.invars),
-        tuple(_signature(equation, number) for equation in jaxpr.eqns),
+        tuple(signature(equation, number) for equation in jaxpr.eqns),
         tuple(_atom_key(x, number) for x in jaxpr.outvars),
     )
 
 
-def _signature(equation: JaxprEqn, name: Callable[[Var], Hashable]) -> Hashable:
+def signature(equation: JaxprEqn, name: Callable[[Var], Hashable]) -> Hashable:
+    """A key for what it computes, in which `name` stands for each variable."""
     inputs = tuple(_atom_key(x, name) for x in equation.invars)
     return equation.primitive, inputs, tuple(sorted(equation.params.items()))
 

@@ -58,6 +58,7 @@ def _schedules(plans):
             "rows": any(kernel.width != 1 and kernel.coordinates for kernel in kernels),
             "ranges": any(kernel.loop == "bounds" for kernel in kernels),
             "held rows": any(kernel.holds for kernel in kernels),
+            "past the cache": any(kernel.bypasses_cache for kernel in kernels),
             "prefetching": any(kernel.lookahead for kernel in kernels),
         }
         yield from (name for name, present in found.items() if present)

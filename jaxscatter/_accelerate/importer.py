@@ -1,6 +1,6 @@
 """Prepares a jaxpr for the search for chains: no calls, and our own gathers and scatters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -37,13 +37,19 @@ def imported(jaxpr: Jaxpr, opens: Callable[[JaxprEqn], bool]) -> tuple[Jaxpr, di
     jaxpr = _jaxprs.without_dead_code(casts.with_wide_sums(jaxpr))
     alone = _best_left_alone(jaxpr)
 
+    traces: dict[Hashable, Any] = {}  # which equal layers share
+
     def expansion(equation: JaxprEqn) -> Any:
         if opens(equation):
             return _jaxprs.called(equation)
         if equation in alone or (function := _simpler(equation)) is None:
             return None
-        with equation.ctx.manager, jax.numpy_dtype_promotion("standard"):
-            return jax.make_jaxpr(function)(*map(aval_of, equation.invars))
+        fill = repr(equation.params.get("fill_value"))  # -0.0 equals 0.0
+        key = _jaxprs.signature(equation, aval_of), equation.ctx, fill
+        if key not in traces:
+            with equation.ctx.manager, jax.numpy_dtype_promotion("standard"):
+                traces[key] = jax.make_jaxpr(function)(*map(aval_of, equation.invars))
+        return traces[key]
 
     jaxpr, simplified = _jaxprs.expanded(jaxpr, expansion)
     jaxpr, merged = tidied(jaxpr)

@@ -59,12 +59,14 @@ def enclosed(jaxpr: Jaxpr, budget: int | None, tangents: Collection[Var] = ()) -
     made = {x for equation in known for x in equation.outvars}
     results = [x for x in variables(jaxpr.outvars) if x in made]
     kept = [x for x in _jaxprs.free_variables(linear) if x in made]
-    rows = _rows(jaxpr.replace(eqns=known, outvars=[*results, *kept]), results)
+    stretches, rows = [*filter(None, (*_stretches(known), *_stretches(linear)))], set()
+    if len(stretches) > 1:
+        rows = _rows(jaxpr.replace(eqns=known, outvars=[*results, *kept]), results)
     repeats = {x.outvars[0] for x in known if importer.is_repeat(x)}
     stored = made - rows - repeats
 
     wanted, equations = set(variables(jaxpr.outvars)), []
-    for stretch in reversed([*_stretches(known), *_stretches(linear)]):
+    for stretch in reversed(stretches):
         outputs = [x for equation in stretch for x in equation.outvars if x in wanted]
         stretch = _jaxprs.needed_for(stretch, outputs)
         inputs = _jaxprs.free_variables(stretch)

@@ -5,7 +5,8 @@ A generated loop is up to twice as fast on those as jaxlib 0.12.2, and no faster
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any
 
 import jax
 from jax import lax
@@ -33,9 +34,21 @@ def as_loop(product: JaxprEqn, budget: int) -> Callable[..., list[jax.Array]] | 
         return None
     avals, result = [*map(aval_of, product.invars)], aval_of(product.outvars[0])
     axis = result.ndim - 2
-    numbers = ((axis,),) * 2, (tuple(range(axis)),) * 2
-    if product.params["dimension_numbers"] != numbers or any(x.ndim != axis + 2 for x in avals):
+    if product.params["dimension_numbers"] != _numbers(axis) or any(
+        x.ndim != axis + 2 for x in avals
+    ):
         return None
+    program = _program(*avals, result, budget)
+    return program and partial(_run, program)
+
+
+def _numbers(axis: int) -> Any:
+    return ((axis,),) * 2, (tuple(range(axis)),) * 2
+
+
+@lru_cache  # so that equal layers share a trace
+def _program(left: Any, right: Any, result: Any, budget: int) -> Program | None:
+    avals, axis = (left, right), result.ndim - 2
     count, size = avals[0].shape[axis], sum(map(bytes_of, avals))
     rows = [ShapedArray((*x.shape[:axis], x.shape[-1]), x.dtype) for x in avals]
     if count < FEWEST_ROWS or size <= budget or result.size > _LARGEST_RESULT:
@@ -44,11 +57,11 @@ def as_loop(product: JaxprEqn, budget: int) -> Callable[..., list[jax.Array]] | 
         return None
 
     def body(*factors: jax.Array) -> list[jax.Array]:
-        return [lax.dot_general(*(lax.expand_dims(x, [axis]) for x in factors), numbers)]
+        return [lax.dot_general(*(lax.expand_dims(x, [axis]) for x in factors), _numbers(axis))]
 
     total = Write((1, *result.shape), result.dtype, ADD)
     # The budget limits the tasks, each of which has a result of its own.
-    program = Program(
+    return Program(
         Grid((count,)),
         (),
         (Read(axis=axis),) * 2,
@@ -56,7 +69,6 @@ def as_loop(product: JaxprEqn, budget: int) -> Callable[..., list[jax.Array]] | 
         (total,),
         budget=max(budget, size // 8),
     )
-    return partial(_run, program)
 
 
 def _run(program: Program, *factors: jax.Array) -> list[jax.Array]:

@@ -204,6 +204,8 @@ class Arithmetic:
                 return self._float_extreme(name, dtype, *x)
             case "min" | "max":
                 return builder.select(self._compare("<" if name == "min" else ">", dtype, *x), *x)
+            case "select_n" if self.lanes == 1 and kind(result) == "float":
+                return self._select_by_mask(result, *x)
             case "select_n":
                 which = builder.trunc(x[0], self._integers(1))
                 if kind(result) == "complex":
@@ -237,6 +239,16 @@ class Arithmetic:
             case "broadcast_in_dim" | "stop_gradient":
                 return x[0]
         raise NotImplementedError(f"The CPU kernels cannot evaluate `{name}`.")
+
+    def _select_by_mask(self, dtype: np.dtype, which: ir.Value, *cases: ir.Value) -> ir.Value:
+        """LLVM selects a single float by a branch. Empty assembly hides that this is a select."""
+        builder, bits = self.builder, self._integers(8 * dtype.itemsize)
+        mask = builder.neg(builder.zext(builder.extract_element(which, WORD(0)), WORD))
+        mask = builder.asm(ir.FunctionType(WORD, [WORD]), "", "=r,0", [mask], side_effect=False)
+        mask = builder.bitcast(builder.trunc(mask, bits.element), bits)
+        first, second = (builder.bitcast(x, bits) for x in cases)
+        chosen = builder.xor(first, builder.and_(builder.xor(first, second), mask))
+        return builder.bitcast(chosen, cases[0].type)
 
     def _integers(self, bits: int) -> ir.VectorType:
         return ir.VectorType(ir.IntType(bits), self.lanes)

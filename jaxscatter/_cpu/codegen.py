@@ -84,6 +84,8 @@ def emit(kernel: Kernel) -> str:
             builder.call(module.get_global(name), [slab, a, b, WORD(0), WORD(0)])
         arguments = [slab, a, b, *operations]
         builder.call(declare(module, kernel.loop, arguments), arguments)
+    if kernel.bypasses_cache:  # such stores are not ordered with the others
+        builder.fence("seq_cst")
     builder.ret(rows.word(SLAB.lost))
     return str(module)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 Loop = Literal["direct", "owned", "bounds"]
 Prefetch = Literal["row", "run"]
+ALIGNED = 16  # bytes, as every buffer of XLA's is
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Kernel:
       sums_widely: whether a sum over a piece is too long for float32.
       loop: the function of `loops` that it specialises.
       holds: whether the output's row stays in registers while the position does not change.
+      bypasses_cache: whether the output goes straight to memory. Its rows must be `ALIGNED`.
       spilling: none, or where the output's row is moved at each sample, where its position is
         noted, and a buffer whose address is the value's ordinal. The row restarts from the fill.
       lookahead: how many values ahead rows are prefetched: a power of two.
@@ -60,6 +62,7 @@ class Kernel:
     sums_widely: bool = False
     loop: Loop = "direct"
     holds: bool = False
+    bypasses_cache: bool = False
     spilling: tuple[Access, ...] = ()
     lookahead: int = 0
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxscatter._cpu.formats import FIRST_NEST, MODE, NEST, PLAN, RESULT, SLAB, SLAB_RANK
-from jaxscatter._cpu.kernel import Access, Kernel, Loop, Prefetch
+from jaxscatter._cpu.kernel import ALIGNED, Access, Kernel, Loop, Prefetch
 from jaxscatter._layout import Indexing
 from jaxscatter._samples import LONGEST_PLAIN_SUM
 
@@ -138,6 +138,7 @@ class Nest:
       sums: whether the output gets the sum over the last axis.
       position_shift, update_shift: the logarithms of the blocks in which tasks share these.
       long_runs: whether neighbouring values usually land on one position of the only output.
+      fills_memory: whether it writes its only output once, in order, and no cache could hold that.
     """
 
     body: Callable[..., Any] | None
@@ -148,6 +149,7 @@ class Nest:
     loop: Loop = "direct"
     sums: bool = False
     long_runs: bool = False
+    fills_memory: bool = False
     spilling: Sequence[Buffer] = ()
     owners: int = 1
     position_shift: int = 0
@@ -177,7 +179,15 @@ class Nest:
         words[NEST.first_buffer] = first_buffer
         words[NEST.rank] = len(axes)
         words[NEST.slab_length] = len(slab)
-        return self._kernel(*axes[-3:]), words
+        kernel = self._kernel(*axes[-3:])
+        return dataclasses.replace(kernel, bypasses_cache=self._bypasses_cache(axes)), words
+
+    def _bypasses_cache(self, axes: Sequence[Axis]) -> bool:
+        """That spares reading each line before it is overwritten."""
+        (*outer, row), output = axes, self.operands[0]
+        moves = [row.step(output) * row.block * (row.blocks > 1), *(x.step(output) for x in outer)]
+        is_aligned = all(x % ALIGNED == 0 for x in (*moves, output.nbytes))
+        return self.fills_memory and is_aligned and row.size * row.step(output) >= ALIGNED
 
     def _slab_header(self) -> list[int]:
         addressing = self.addressing

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from jaxscatter._cpu.arithmetic import INT32, POINTER, WORD, Arithmetic, declare
 from jaxscatter._cpu.formats import BUFFER, SLAB
-from jaxscatter._cpu.kernel import Access, Kernel
+from jaxscatter._cpu.kernel import ALIGNED, Access, Kernel
 from jaxscatter._dtypes import arithmetic_dtype, is_inexact
 
 _BYTE = ir.IntType(8)
@@ -17,6 +17,10 @@ _CACHE_LINE = 64
 
 # The new elements of the outputs, from where they lie in the row.
 Chunk = Callable[[Arithmetic, ir.Value], Sequence[ir.Value]]
+
+
+def _bytes_in(vector: ir.VectorType) -> int:
+    return vector.count * int(vector.element.intrinsic_name[1:]) // 8
 
 
 def slab_words(kernel: Kernel) -> int:
@@ -144,7 +148,10 @@ class Rows:
 
     def store(self, values: Sequence[ir.Value], start: ir.Value) -> None:
         for number, value in enumerate(values):
-            self.builder.store(value, self.element(number, start), align=1)
+            store = self.builder.store(value, self.element(number, start), align=1)
+            if self.kernel.bypasses_cache and _bytes_in(value.type) >= ALIGNED:
+                store.align = ALIGNED
+                store.set_metadata("nontemporal", self.builder.module.add_metadata([INT32(1)]))
 
     def write_piece(self, chunk: Chunk) -> None:
         for arithmetic, start in self._chunks():

@@ -28,6 +28,7 @@ from jaxscatter._layout import Indexing, Layout
 TASK_BYTES = 128 << 10  # small enough that a task's table stays in the cache while it is updated
 CACHED_BYTES = 512 << 10  # a table up to this size needs no prefetching and no tiles
 SHARED_CACHE_BYTES = 16 << 20
+UNCACHED_BYTES = 32 << 20  # a larger array is in no cache when it is next read
 SMALLEST_TILED_BYTES = 48 << 10
 TILE_BYTES = 512 << 10
 LARGEST_TILE_BYTES = 2 << 20
@@ -90,8 +91,10 @@ def plan_copy(source: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> Plan:
     axes = [Axis(size, {x: x.step(axis) for x in buffers}) for axis, size in enumerate(shape)]
     axes = coalesce(axes, buffers)
     tasks = _Tasks()
-    tasks.split(axes, result.nbytes // TASK_BYTES)
-    return tasks.plan([result], [Nest(Convert(), buffers, axes)])
+    granules = [LINE if axis is axes[-1] else 1 for axis in axes]
+    tasks.split(axes, result.nbytes // TASK_BYTES, granules)
+    nest = Nest(Convert(), buffers, axes, fills_memory=result.nbytes > UNCACHED_BYTES)
+    return tasks.plan([result], [nest])
 
 
 def plan_gather(call: Call) -> Plan:
@@ -102,7 +105,8 @@ def plan_gather(call: Call) -> Plan:
 
     whole = space.inner[: len(space.inner) - space.sums]
     tasks.split(space.outer + space.updates + whole, space.value_bytes // TASK_BYTES)
-    return tasks.plan(call.results, [space.visit(**space.prefetching())])
+    is_large = call.results[0].nbytes > UNCACHED_BYTES
+    return tasks.plan(call.results, [space.visit(fills_memory=is_large, **space.prefetching())])
 
 
 def has_ranges(layout: Layout, indexing: Indexing, itemsize: int) -> bool:
@@ -348,10 +352,9 @@ class _Space:
         """For the `tables` that are read in no order: by default all."""
         tables = self.tables if tables is None else tables
         # Out of order, the processor overlaps enough narrow reads to hide the shared cache's delay.
-        # Longer index tuples leave room for fewer of them, and several tables for too few.
+        # Longer index tuples leave room for fewer of them.
         shared = SHARED_CACHE_BYTES // len(self.call.layout.sizes)
-        is_light = len(tables) == 1 and 2 * self.row_bytes < LINE
-        near = shared if is_light else CACHED_BYTES
+        near = shared if 2 * self.row_bytes * len(tables) < LINE else CACHED_BYTES
         if self._lane_bytes(tables) <= near:
             if self._reads_whole_lanes:
                 return {"prefetch": {x: "run" for x in tables if x not in self.call.results}}

@@ -58,10 +58,8 @@ class MemorySafetyTest(parameterized.TestCase):
     @pytest.mark.exhaustive
     def test_fuzzed_calls_reach_every_schedule(self):
         reached = fuzz.run(range(70), inputs=6)
-        self.assertContainsSubset(
-            ["copies", "owners", "tiles", "rows", "ranges", "held rows", "prefetching", "one task"],
-            reached,
-        )
+        kinds = ["copies", "owners", "tiles", "rows", "ranges", "held rows", "prefetching"]
+        self.assertContainsSubset([*kinds, "past the cache", "one task"], reached)
 
     @parameterized.parameters("prod", "std", "argmax", "softmax")
     @pytest.mark.sample(1)

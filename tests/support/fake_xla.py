@@ -186,6 +186,7 @@ def small_machine(random):
         "TASK_BYTES": (4, 64, 1024),
         "CACHED_BYTES": (0, 0, 256),
         "SHARED_CACHE_BYTES": (0, 256, 1 << 20),
+        "UNCACHED_BYTES": (0, 0, 1 << 20),
         "SMALLEST_TILED_BYTES": (0, 0, 256),
         "TILE_BYTES": (64, 512),
         "LARGEST_TILE_BYTES": (256, 1 << 20, 1 << 20),

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from jaxscatter._cpu.schedule import SHARED_CACHE_BYTES
+from jaxscatter._cpu import schedule
 from jaxscatter._dtypes import position_dtype
 from jaxscatter._lowering.scatters import Scatter
 from jaxscatter._positions import apply_mode
@@ -20,7 +20,6 @@ from jaxscatter._primitives.edges import Edges, Operand, operands_of, run_instea
 from jaxscatter._primitives.ordering import stable_sort
 from jaxscatter._program import Program, Read
 
-SMALLEST_TABLES = 2 * SHARED_CACHE_BYTES
 _SHORTEST_ROW = 128  # bytes
 _FEWEST_UPDATES_FOR_A_POSITION = 4
 
@@ -39,7 +38,7 @@ def pays(call: Scatter, program: Program, operands: Sequence[Any]) -> bool:
         and all(operands[n].shape == layout.values for n in used if program.reads[n].index is None)
         and layout.row * call.dtype.itemsize >= _SHORTEST_ROW
         and layout.updates >= _FEWEST_UPDATES_FOR_A_POSITION * layout.positions
-        and (1 + tables) * math.prod(layout.table) * call.dtype.itemsize > SMALLEST_TABLES
+        and (1 + tables) * math.prod(layout.table) * call.dtype.itemsize > schedule.UNCACHED_BYTES
     )
 
 

@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jaxscatter import _primitives, _ranges
 from jaxscatter._dtypes import has_nan, mark_of
 from jaxscatter._layout import Check, Indexing, Layout, Side
-from jaxscatter._lowering import gates
+from jaxscatter._lowering import gates, origins
 from jaxscatter._lowering.preferences import SMALLEST_NATIVE_WORK
 from jaxscatter._lowering.scatters import Scatter
 from jaxscatter._meshes import sharded_like
@@ -25,6 +25,8 @@ from jaxscatter._primitives.edges import Edges, edge_p
 from jaxscatter._primitives.guards import Guard
 from jaxscatter._program import Program
 from jaxscatter._reductions import UPDATE
+
+_FEW_INDICES = 32  # which a loop of XLA's checks in less time than it takes to call our handler
 
 
 def raises(check: Check, dtype: np.dtype, can_raise: bool) -> bool:
@@ -94,7 +96,12 @@ def enforce(
     if any(0 in indices.shape for indices in guard.indices):
         return x
     if raises(guard.indexing.check, x.dtype, can_raise):
-        raise_if_bad(guard, report)
+        check = partial(raise_if_bad, guard, report)
+        are_few = report is None and all(own.size <= _FEW_INDICES for own in guard.indices)
+        if are_few and origins.may_be_in_loop():
+            jax.lax.cond(are_bad(guard).any(), check, lambda: None)
+        else:
+            check()
         return x
     if 0 in x.shape + guard.shape:
         return x

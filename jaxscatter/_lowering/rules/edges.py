@@ -88,13 +88,18 @@ def _mean_as_sum(site: Site, call: _Edges) -> Rewrite | None:
 
 
 def _winners_apart(site: Site, call: _Edges) -> Rewrite | None:
-    """A kernel keeps a tally beside its extreme, on one device or on each one's own lanes."""
-    program = call.program
-    if len(program.leaders) == len(program.writes) or call.target.native:
+    """A kernel keeps a tally beside its extreme, on one device or on each one's own lanes.
+
+    On single numbers, two plain passes are faster.
+    """
+    program, scatter = call.program, call.scatter
+    if len(program.leaders) == len(program.writes):
+        return None
+    if scatter and call.target.native and scatter.layout.row != 1:
         return None
     if call.split and call.split.is_by_lanes:
         return None
-    if gpu.tallies_only_winners(program):
+    if not call.target.native and gpu.tallies_only_winners(program):
         return Rewrite(partial(gpu.tallies_of_winners, program))
     return Rewrite(partial(ties.winners_apart, program), call.split is not None)
 
