@@ -47,7 +47,7 @@ class Chains:
     Attributes:
       links: the operations that are in a chain.
       axis: the edge axis of each of their results that has one.
-      constants: the single numbers that are computed from literals alone, and their equations.
+      constants: the integers and bools that are computed from literals alone, and their equations.
     """
 
     def __init__(self, jaxpr: Jaxpr, results: Iterable[Atom]):
@@ -65,7 +65,7 @@ class Chains:
         self._dense: set[tuple[Var, int]] = set()
         self._random: set[Var] = set()
         self.constants: dict[Var, JaxprEqn] = {}
-        for equation in filter(_is_scalar_arithmetic, jaxpr.eqns):
+        for equation in filter(_is_exact_on_scalars, jaxpr.eqns):
             if all(x in self.constants for x in variables(equation.invars)):
                 self.constants[equation.outvars[0]] = equation
         self._classify(jaxpr)
@@ -231,12 +231,13 @@ class Chains:
         return True
 
 
-def _is_scalar_arithmetic(equation: JaxprEqn) -> bool:
+def _is_exact_on_scalars(equation: JaxprEqn) -> bool:
+    """A float that a loop computed for itself could differ from XLA's, and be compared with it."""
     name, avals = equation.primitive.name, map(aval_of, (*equation.invars, *equation.outvars))
     return (
         name in axes.ELEMENTWISE
         and name != "pvary"
-        and all(not x.shape and kind(x.dtype) not in ("key", "other") for x in avals)
+        and all(not x.shape and kind(x.dtype) in ("bool", "integer") for x in avals)
     )
 
 

@@ -26,10 +26,8 @@ from jaxscatter._primitives.definitions import gather_p
 _MOST_PRODUCT_LEVELS, _MOST_LEVELS = 4, 10
 _LEVELS_IN_A_RECURRENCE = 3  # the limit for a chain that has more than one layer could
 _SMALLEST_MATRIX_SIDE = 8
-_SHORTEST_SUMMED_ROW, _SHRINKAGE = (
-    32,
-    8,
-)  # of a summary: the numbers that go in, and how many to one
+_LONGEST_SUMMARY, _SHORTEST_SUMMED_ROW = 16, 32  # numbers
+_SHRINKAGE = 8  # the fewest numbers that go into each one of a summary
 _MOST_LOOKUPS = 50  # each by the last one's result. XLA's compiler overflows its stack on hundreds.
 
 
@@ -94,7 +92,9 @@ class Schedule:
             return False
         *inputs, (result, axis) = self._rows(equation)
         longest = max(aval.size for aval, _ in inputs)
-        return longest >= max(_SHORTEST_SUMMED_ROW * result.shape[axis], _SHRINKAGE * result.size)
+        entries = result.shape[axis]
+        is_short = result.size <= _LONGEST_SUMMARY * entries
+        return is_short and longest >= max(_SHORTEST_SUMMED_ROW * entries, _SHRINKAGE * result.size)
 
     def __iter__(self) -> Iterator[JaxprEqn | Stage]:
         chains, component = self.chains, self._component

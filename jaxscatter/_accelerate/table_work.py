@@ -102,6 +102,8 @@ def _groups(graph: Graph, budget: int) -> list[_Group]:
             continue
         group, *others = groups
         are_shared = (x in owners or _shared(graph, x, group.layout) is not None for x in inputs)
+        if aval_of(step.outvars[0]).shape != group.layout.values:  # a shared operand widens it
+            continue
         if step.primitive.name in ("name", "pvary") or not (_is_movable(step) and all(are_shared)):
             continue
         for other in others:

@@ -26,6 +26,7 @@ FEWEST_ROWS = 1 << 13
 _SHORTEST_ROW = 16
 _LARGEST_RESULT = 1 << 17  # elements. Each task keeps one, which must stay in its cache.
 _LONGEST_ROW = 1 << 12
+_MOST_BATCHES = 16  # each is a stream of its own, and more would evict each other
 
 
 def as_loop(product: JaxprEqn, budget: int) -> Callable[..., list[jax.Array]] | None:
@@ -39,7 +40,7 @@ def as_loop(product: JaxprEqn, budget: int) -> Callable[..., list[jax.Array]] | 
     ):
         return None
     program = _program(*avals, result, budget)
-    return program and partial(_run, program)
+    return None if program is None else partial(_run, program)
 
 
 def _numbers(axis: int) -> Any:
@@ -53,11 +54,14 @@ def _program(left: Any, right: Any, result: Any, budget: int) -> Program | None:
     rows = [ShapedArray((*x.shape[:axis], x.shape[-1]), x.dtype) for x in avals]
     if count < FEWEST_ROWS or size <= budget or result.size > _LARGEST_RESULT:
         return None
+    if math.prod(result.shape[:axis]) > _MOST_BATCHES:
+        return None
     if any(x.shape[-1] < _SHORTEST_ROW or math.prod(x.shape) > _LONGEST_ROW for x in rows):
         return None
 
     def body(*factors: jax.Array) -> list[jax.Array]:
-        return [lax.dot_general(*(lax.expand_dims(x, [axis]) for x in factors), _numbers(axis))]
+        first, second = (lax.expand_dims(x, [axis]) for x in factors)
+        return [lax.dot_general(first, second, _numbers(axis))]
 
     total = Write((1, *result.shape), result.dtype, ADD)
     # The budget limits the tasks, each of which has a result of its own.

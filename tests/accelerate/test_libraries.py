@@ -11,6 +11,8 @@ from jax.experimental import sparse
 import jaxscatter as js
 from tests.support.accelerated import BUDGET, assert_agree
 
+pytestmark = pytest.mark.unoptimised
+
 NODES, EDGES, WIDTH = 23, 211, 8
 
 

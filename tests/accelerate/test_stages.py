@@ -29,7 +29,9 @@ def graph(*row):
     return x, *random.integers(0, NODES, (2, EDGES), "i4")
 
 
-@pytest.mark.parametrize(("heads", "width", "kept"), [(2, 16, 2), (8, 4, 0), (1, 16, 0)])
+@pytest.mark.parametrize(
+    ("heads", "width", "kept"), [(2, 16, 2), (8, 4, 0), (1, 16, 0), (17, 8, 0)]
+)
 def test_attention_keeps_its_logits_and_their_cotangent_if_those_are_short(heads, width, kept):
     def loss(x, senders, receivers):
         logits = (x[senders] * x[receivers]).sum(-1)
@@ -48,6 +50,16 @@ def test_a_divisor_is_a_constant_of_the_body():
 
     (stage,) = plan_of(function, *graph(3)).fused.values()
     assert all(x.size > 1 for x in stage.avals)
+
+
+def test_a_float_constant_has_one_value():
+    def function(x, senders, receivers):
+        cap = jnp.log10(1e5)
+        capped = jnp.minimum(9 * x, cap)
+        rows = jnp.where(capped[senders] >= cap, capped[receivers], 0)
+        return jax.ops.segment_sum(rows * jnp.ceil(cap), receivers, NODES)
+
+    assert plan_of(function, *graph(16)).fused
 
 
 @pytest.mark.cpu

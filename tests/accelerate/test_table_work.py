@@ -52,6 +52,14 @@ def test_outer_lanes():
     assert "exp" not in run_beside_jit(function, *arguments())
 
 
+def test_a_shared_operand_may_widen_the_rows():
+    def function(x, y, senders, receivers):
+        rows = jnp.tanh(jnp.exp(x[:, :1][senders]) * y[:1])
+        return jax.ops.segment_sum(rows, receivers, NODES)
+
+    assert "tanh" in run_beside_jit(function, *arguments())
+
+
 def test_a_row_that_no_edge_reads_may_hold_nan():
     x, _, senders, receivers = arguments()
     x[0], senders = np.nan, senders % (NODES - 1) + 1

@@ -28,7 +28,7 @@ from tests.support import (
 from tests.support.calls import CALLS, MAIN, SIZES
 from tests.support.problems import Edges, Problem
 
-pytestmark = [pytest.mark.cpu, pytest.mark.sample(1)]
+pytestmark = [pytest.mark.cpu, pytest.mark.sample(1), pytest.mark.unoptimised]
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 KINDS = (AUTO, EXPLICIT)
