@@ -23,6 +23,7 @@ from jaxscatter._reductions import ADD, MAX, MIN, MUL, UPDATE
 _WIDE_ROW = 16  # numbers
 _LARGEST_ROW = 1 << 16  # a larger one, such as a whole sequence, would leave a block too few edges
 _WIDEST_GROWTH = 16
+_EXACT_ON_FLOATS = ("add", "convert_element_type", "eq", "mul", "neg", "select_n", "sub")
 _RANDOM = ("random_bits", "threefry2x32", "rng_bit_generator")
 
 
@@ -47,7 +48,7 @@ class Chains:
     Attributes:
       links: the operations that are in a chain.
       axis: the edge axis of each of their results that has one.
-      constants: the integers and bools that are computed from literals alone, and their equations.
+      constants: the single numbers that follow exactly from literals, and their equations.
     """
 
     def __init__(self, jaxpr: Jaxpr, results: Iterable[Atom]):
@@ -233,12 +234,11 @@ class Chains:
 
 def _is_exact_on_scalars(equation: JaxprEqn) -> bool:
     """A float that a loop computed for itself could differ from XLA's, and be compared with it."""
-    name, avals = equation.primitive.name, map(aval_of, (*equation.invars, *equation.outvars))
-    return (
-        name in axes.ELEMENTWISE
-        and name != "pvary"
-        and all(not x.shape and kind(x.dtype) in ("bool", "integer") for x in avals)
-    )
+    name, avals = equation.primitive.name, [*map(aval_of, (*equation.invars, *equation.outvars))]
+    if name not in axes.ELEMENTWISE or name == "pvary" or any(x.shape for x in avals):
+        return False
+    floats = ("float32", "float64") if name in _EXACT_ON_FLOATS else ()
+    return all(kind(x.dtype) in ("bool", "integer") or x.dtype.name in floats for x in avals)
 
 
 def _is_float(x: Var) -> bool:

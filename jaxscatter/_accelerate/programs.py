@@ -84,7 +84,7 @@ class StageProgram:
         ]
 
     def _constants(self) -> list[JaxprEqn]:
-        """In the body, they can be folded. A division by an unknown integer is far slower."""
+        """In the body, they can be folded. An unknown divisor or exponent is far slower."""
         used = free_variables(self.stage.equations)
         return needed_for(list(self.chains.constants.values()), used)
 
