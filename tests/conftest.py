@@ -65,10 +65,11 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def optimisation(request):
-    """Compiling is most of a test's time. Each test's sampled cases are still fully optimised."""
-    is_quick = request.node.get_closest_marker("unoptimised") is not None
-    jax.config.update("jax_disable_most_optimizations", is_quick and not ON_GPU)
+def optimisation(request, monkeypatch):
+    """Compiling is most of a test's time. Tests of rounding and of edge cases keep it all."""
+    is_quick = request.node.get_closest_marker("unoptimised") is not None and not ON_GPU
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))  # for subprocesses
 
 
 @pytest.fixture(scope="module", autouse=True)

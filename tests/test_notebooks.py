@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import ROOT
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.unoptimised]
 
 # What each must print. The ranges leave room for another processor's rounding.
 FINDINGS = {

@@ -13,7 +13,7 @@ from benchmarks.models.layers import HEADS
 from jaxscatter._lowering.backends import tiled
 from tests.support.accelerated import largest_array, loops
 
-pytestmark = pytest.mark.sample(3)
+pytestmark = [pytest.mark.sample(3), pytest.mark.unoptimised]
 
 NODES, EDGES, WIDTH = 64, 1 << 15, 32
 accelerate = partial(js.accelerate, budget=1 << 18)

@@ -8,7 +8,7 @@ from benchmarks.inputs import DISTRIBUTIONS
 from benchmarks.models import PROGRAMS
 from tests.support.accelerated import BUDGET, assert_agree
 
-pytestmark = pytest.mark.sample(3)
+pytestmark = [pytest.mark.sample(3), pytest.mark.unoptimised]
 
 SMALL = {"nodes": 53, "edges": 601, "features": 12}  # no block size divides the edges
 NAMES = [name for name, program in PROGRAMS.items() if not program.needs]

@@ -12,7 +12,12 @@ torch = pytest.importorskip("torch")
 
 from benchmarks.models.torch_versions import VERSIONS, tensors  # noqa: E402
 
-pytestmark = [pytest.mark.cpu, pytest.mark.sample(3), pytest.mark.filterwarnings("ignore:Sparse")]
+pytestmark = [
+    pytest.mark.cpu,
+    pytest.mark.sample(3),
+    pytest.mark.filterwarnings("ignore:Sparse"),
+    pytest.mark.unoptimised,
+]
 
 SMALL = {"nodes": 53, "edges": 601, "features": 12, "layers": 2}
 

@@ -56,6 +56,7 @@ class MemorySafetyTest(parameterized.TestCase):
         self.assertContainsSubset(["one task", "many tasks"], fuzz.run(range(175, 185), inputs=6))
 
     @pytest.mark.exhaustive
+    @pytest.mark.unoptimised
     def test_fuzzed_calls_reach_every_schedule(self):
         reached = fuzz.run(range(70), inputs=6)
         kinds = ["copies", "owners", "tiles", "rows", "ranges", "held rows", "prefetching"]

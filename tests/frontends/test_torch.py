@@ -57,7 +57,10 @@ EDGES = {
     "copy a scalar": ("index_copy", (floats(3), 0, np.array(1), floats()), {}),
     "keywords": ("index_copy", (), {"input": X, "dim": 0, "index": ROWS, "source": SRC}),
 }
-pytestmark = pytest.mark.filterwarnings("ignore:index_reduce.. is in beta")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:index_reduce.. is in beta"),
+    pytest.mark.unoptimised,
+]
 
 
 @pytest.fixture(scope="module")

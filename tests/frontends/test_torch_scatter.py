@@ -21,7 +21,7 @@ from tests.support.torch_support import (
     integers,
 )
 
-pytestmark = pytest.mark.sample(1)
+pytestmark = [pytest.mark.sample(1), pytest.mark.unoptimised]
 
 SRC, OUT = floats(2, 6, 3), floats(2, 4, 3)
 WHOLE, WHOLE_OUT = ((integers(7, *x.shape) - 4).astype(np.int32) for x in (SRC, OUT))

@@ -14,7 +14,7 @@ import jaxscatter as js
 from tests.support import assert_close, assert_trees_close, on_both, output_of, start_python
 from tests.support.calls import CALLS
 
-pytestmark = pytest.mark.sample(1)
+pytestmark = [pytest.mark.sample(1), pytest.mark.unoptimised]
 
 # One for each way of composing the primitives.
 KINDS = (

@@ -19,7 +19,7 @@ from tests.support import assert_close, assert_trees_close, lowered_text, refere
 from tests.support.calls import CALLS
 from tests.support.problems import DTYPES, FORMS, Edges, Problem
 
-pytestmark = pytest.mark.sample(1)
+pytestmark = [pytest.mark.sample(1), pytest.mark.unoptimised]
 
 _SMALL = {
     "FEW_BINS": 4,

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import output_of, start_python
 
-pytestmark = [pytest.mark.cpu, pytest.mark.sample(1)]
+pytestmark = [pytest.mark.cpu, pytest.mark.sample(1), pytest.mark.unoptimised]
 
 # JAX keeps a primitive uncached once it was registered so, hence the new process.
 WITH_CACHED_RULES = """

@@ -23,7 +23,7 @@ from tests.support import (
 )
 from tests.support.transforms import all_derivatives, looped, subsets
 
-pytestmark = pytest.mark.sample(1)
+pytestmark = [pytest.mark.sample(1), pytest.mark.unoptimised]
 
 REDUCTIONS = ("add", "mean", "min", "max")
 inf, nan = np.inf, np.nan

@@ -13,7 +13,7 @@ from tests.support import IMPLEMENTATIONS, assert_close, assert_trees_close, on_
 from tests.support.segments import NAMES, SMOOTH, segment
 from tests.support.transforms import all_derivatives
 
-pytestmark = pytest.mark.sample(1)
+pytestmark = [pytest.mark.sample(1), pytest.mark.unoptimised]
 
 inf, nan = np.inf, np.nan
 

@@ -21,7 +21,7 @@ from tests.support import (
 from tests.support.problems import FORMS
 from tests.support.transforms import all_derivatives
 
-pytestmark = pytest.mark.sample(1)
+pytestmark = [pytest.mark.sample(1), pytest.mark.unoptimised]
 
 SHAPE = (2, 3, 2)
 CALLS = {  # each has duplicates, an untouched position, a negative index and one out of range

@@ -22,7 +22,7 @@ from tests.support import (
     uses_kernel,
 )
 
-pytestmark = pytest.mark.sample(2)
+pytestmark = [pytest.mark.sample(2), pytest.mark.unoptimised]
 
 NODES, KINDS, WIDTH, F32 = 5, 3, 4, np.dtype("f4")
 budgets = pytest.mark.parametrize("budget", [None, 1, 700])

@@ -29,7 +29,7 @@ from tests.support.calls import CALLS, SIZES
 from tests.support.problems import DTYPES, INDEX_DTYPES, allows
 from tests.support.transforms import grad
 
-pytestmark = [pytest.mark.cpu, pytest.mark.sample(1)]
+pytestmark = [pytest.mark.cpu, pytest.mark.sample(1), pytest.mark.unoptimised]
 
 DIFFERENTIABLE = [name for name in CALLS if "arg" not in name and "count" not in name]
 

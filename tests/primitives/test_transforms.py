@@ -26,7 +26,7 @@ from tests.support import (
 from tests.support.problems import FORMS
 from tests.support.transforms import looped, subsets
 
-pytestmark = pytest.mark.sample(1)
+pytestmark = [pytest.mark.sample(1), pytest.mark.unoptimised]
 
 SHAPES = {  # of the indices and the values, for data of shape (2, 4, 3)
     "elements": ((2, 5, 2), (2, 5, 2), {"axis": 1}),

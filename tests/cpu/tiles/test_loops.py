@@ -17,7 +17,7 @@ from tests.support.accelerated import assert_agree
 from tests.support.fake_xla import Runtime
 from tests.support.tiles import at_any_size, in_loops
 
-pytestmark = [pytest.mark.cpu, pytest.mark.sample(2)]
+pytestmark = [pytest.mark.cpu, pytest.mark.sample(2), pytest.mark.unoptimised]
 
 NODES = 11
 
