@@ -24,7 +24,7 @@ from jaxscatter._ops.values import Array, Input, flatten, is_traced, unsharded
 from jaxscatter._positions import apply_mode, resolve
 from jaxscatter._primitives.definitions import full
 from jaxscatter._primitives.guards import Guard
-from jaxscatter._primitives.ordering import stable_sort
+from jaxscatter._primitives.ordering import sort_keys, stable_sort
 from jaxscatter._reductions import ADD
 
 _FLAT = Indexing(0, 0)
@@ -249,21 +249,16 @@ def verified(order: jax.Array, ids: jax.Array, length: Any) -> tuple[jax.Array, 
     """
     order, ids = unsharded(order, [0]), unsharded(ids, [0])  # a mesh can have a single device
     moved = _primitives.gather(ids, order[:, None], _FLAT, order.shape)
-    keys = _sort_keys(moved, length)
+    keys = sort_keys(moved, length, _FLAT)
     rises = (keys[:-1] < keys[1:]) | ((keys[:-1] == keys[1:]) & (order[:-1] < order[1:]))
     sorts = rises.all() & apply_mode(order[:, None], order.shape, _FLAT)[1].all()
     places = jnp.arange(order.shape[0], dtype=order.dtype)
     return jnp.where(sorts, order, places), jnp.where(sorts, moved, ids)
 
 
-def _sort_keys(ids: jax.Array, length: Any) -> jax.Array:
-    coordinates, in_range = apply_mode(ids[:, None], (length,), _FLAT)
-    return jnp.where(in_range, coordinates[:, 0].astype(position_dtype(length + 1)), length)
-
-
 @staged(1)
 def _sort(ids: jax.Array, length: int) -> list[jax.Array]:
-    return stable_sort(_sort_keys(flatten(ids, 0, ids.ndim), length), length + 1)
+    return stable_sort(sort_keys(flatten(ids, 0, ids.ndim), length, _FLAT), length + 1)
 
 
 @staged(1)

@@ -10,6 +10,7 @@ from jax.interpreters import ad, batching
 from jaxscatter._dtypes import position_dtype
 from jaxscatter._layout import Indexing, Layout
 from jaxscatter._meshes import bind
+from jaxscatter._positions import apply_mode
 from jaxscatter._primitives.definitions import define
 from jaxscatter._primitives.duplicates import Runs
 from jaxscatter._primitives.tangents import zero_tangent
@@ -29,6 +30,12 @@ def stable_sort(keys: jax.Array, length: Any) -> list[jax.Array]:
     All keys are in `range(length)`.
     """
     return bind(order_p, keys, length=length)
+
+
+def sort_keys(ids: jax.Array, length: Any, indexing: Indexing) -> jax.Array:
+    """The position of each of a list of ids, or `length` for one that is dropped."""
+    coordinates, in_range = apply_mode(ids[:, None], (length,), indexing)
+    return jnp.where(in_range, coordinates[:, 0].astype(position_dtype(length + 1)), length)
 
 
 def layout_of(keys: Any, length: Any) -> tuple[Layout, Indexing]:

@@ -9,15 +9,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.core import ShapedArray
 
 from jaxscatter._cpu import schedule
-from jaxscatter._dtypes import position_dtype
 from jaxscatter._lowering.scatters import Scatter
-from jaxscatter._positions import apply_mode
 from jaxscatter._primitives.edges import Edges, Operand, operands_of, run_instead
-from jaxscatter._primitives.ordering import stable_sort
+from jaxscatter._primitives.ordering import sort_keys, stable_sort
 from jaxscatter._program import Program, Read
 
 _SHORTEST_ROW = 128  # bytes
@@ -44,9 +41,7 @@ def pays(call: Scatter, program: Program, operands: Sequence[Any]) -> bool:
 
 def run(call: Scatter, program: Program, *operands: jax.Array) -> list[jax.Array]:
     layout, (indices,) = call.layout, program.stored_indices(operands)
-    coordinates, in_range = apply_mode(indices, layout.sizes, call.indexing)
-    keys = coordinates[..., 0].astype(position_dtype(layout.positions + 1))
-    keys = jnp.where(in_range, keys, layout.positions).ravel()
+    keys = sort_keys(indices.ravel(), layout.positions, call.indexing)
     order, keys = (x.reshape(indices.shape) for x in stable_sort(keys, layout.positions + 1))
     own = call.indexing.resolved()
     edges = Edges.of(keys, layout, own.replace(order="ascending"))
